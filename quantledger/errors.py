@@ -1,0 +1,25 @@
+"""The errors that end a command with a message instead of a traceback."""
+
+
+class QuantledgerError(Exception):
+    """Its text is the whole message that the user sees."""
+
+    exit_status: int
+
+
+class Refused(QuantledgerError):
+    """A check said no: something is stale, mismatched or tampered with."""
+
+    exit_status = 1
+
+
+class BadInput(QuantledgerError):
+    """A file or an argument cannot be used. The message names it and the cause."""
+
+    exit_status = 2
+
+
+class StageFailed(QuantledgerError):
+    """The work itself failed, or the watchdog stopped it."""
+
+    exit_status = 3

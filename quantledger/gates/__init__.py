@@ -1,0 +1,1 @@
+"""Verdicts: pure functions of records and digests. No I/O."""

@@ -1,0 +1,1 @@
+"""Hashing, environment capture, the hash-chained store, and signing."""

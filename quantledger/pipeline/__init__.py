@@ -1,0 +1,1 @@
+"""Plan, order, reuse or run, record, receipt."""

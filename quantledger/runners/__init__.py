@@ -1,0 +1,1 @@
+"""What runs outside this process: the watchdog and the engines."""

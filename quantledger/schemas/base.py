@@ -1,0 +1,20 @@
+"""The base model and the small types that the others share."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, StringConstraints
+
+
+class Model(BaseModel):
+    # Validators are built on first use, so a command pays only for the models that it touches.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Strings = Annotated[list[str], BeforeValidator(as_list)]
+"""A list that may be typed as one bare string."""
+JsonObject = dict[str, JsonValue]

@@ -1,0 +1,75 @@
+"""What a stage kind is: a config model, and a function from input paths to an output and metrics.
+
+A stage knows nothing of the ledger. Its module is imported by `status`, so it imports numpy,
+numba, gguf and the engine inside `run`, never at the top.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from quantledger.schemas.artifact import Artifact, Relation
+from quantledger.schemas.base import JsonObject, Model
+
+Progress = Callable[[float, float], None]
+"""Called with (done, total), in any unit that is proportional to time."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one run of a stage is given. `paths` and `artifacts` go by the names in its config."""
+
+    paths: Mapping[str, Path]
+    artifacts: Mapping[str, Artifact]
+    output: Path
+    """Where to write. Side files go beside it, as this name plus their suffix."""
+    scratch: Path
+    threads: int
+    progress: Progress
+
+
+class Ancestry(Protocol):
+    def calibration(self, name: str) -> list[str]:
+        """The names of all known calibration data in the lineage of an artifact."""
+
+
+class Stage(Model):
+    """A field annotated with a `Relation` names an artifact, or a list of them, to read.
+
+    Such fields enter the key as digests. Every other field enters it by value.
+    """
+
+    kind: ClassVar[str]
+    version: ClassVar[int]
+    """Raised whenever the same inputs and config would give another result."""
+    suffix: ClassVar[str | None] = None
+    """Of the file that it writes; None if it yields metrics alone."""
+    private: ClassVar[bool] = False
+    """The output holds text or token ids, or serves only other steps: it stays in the workspace."""
+    uses_engine: ClassVar[bool] = False
+
+    def steps(self, name: str, ancestry: Ancestry) -> "dict[str, Stage]":
+        """The recorded steps that this stage stands for, in order.
+
+        The last is called `name`, and the others `name/...`. Their outputs stay in the workspace,
+        where any stage with the same key reuses them.
+        """
+        return {name: self}
+
+    def check(self, paths: Mapping[str, Path]) -> None:
+        """Refuse bad input quickly, before any step runs. `paths` lacks what is yet to be made."""
+
+    def run(self, job: Job) -> Model | JsonObject:
+        """Do the work, in a watched child process, and return the metrics."""
+        raise NotImplementedError(f"{self.kind} runs only as its steps")
+
+    @classmethod
+    def relations(cls) -> dict[str, Relation]:
+        """The fields that name artifacts."""
+        return {
+            name: note
+            for name, field in cls.model_fields.items()
+            for note in field.metadata
+            if isinstance(note, Relation)
+        }
