@@ -1,0 +1,137 @@
+"""GGUF's key-value section. Reading it only finds the values; each is decoded when asked for."""
+
+import struct
+from collections.abc import Iterator, Mapping
+from mmap import mmap
+from typing import Any
+
+MAX_KEYS = 65_536
+MAX_NAME_BYTES = 65_535
+MAX_ARRAY_ITEMS = 1 << 23
+"""In one array, and of strings and inner arrays over the whole header."""
+MAX_NESTING = 4
+MAX_HEADER_BYTES = 256 << 20
+
+STRING, ARRAY = 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LENGTH = struct.Struct("<Q")
+
+
+class Cursor:
+    """Reads little-endian fields. EOFError past the end; ValueError says what else is wrong."""
+
+    def __init__(self, data: bytes | mmap, position: int = 0) -> None:
+        self.data = data
+        self.position = position
+        self._items_left = MAX_ARRAY_ITEMS
+
+    def skip(self, size: int) -> int:
+        """Move on, and return where the skipped bytes start."""
+        start = self.position
+        self.position += size
+        if self.position > len(self.data):
+            raise EOFError
+        if self.position > MAX_HEADER_BYTES:
+            raise ValueError(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        return start
+
+    def unpack(self, fields: str) -> tuple[Any, ...]:
+        layout = "<" + fields
+        return struct.unpack_from(layout, self.data, self.skip(struct.calcsize(layout)))
+
+    def name(self) -> str:
+        (length,) = self.unpack("Q")
+        require_at_most(length, MAX_NAME_BYTES, "bytes in a name")
+        return self.data[self.skip(length) : self.position].decode()
+
+    def skip_values(self, value_type: int, count: int, depth: int = 0) -> None:
+        if value_type in _SCALARS:
+            self.skip(count * struct.calcsize("<" + _SCALARS[value_type]))
+            return
+        if value_type not in (STRING, ARRAY):
+            raise ValueError(f"a metadata value has the unknown type {value_type}")
+        self._items_left -= count
+        require_at_most(MAX_ARRAY_ITEMS - self._items_left, MAX_ARRAY_ITEMS, "metadata items")
+        if value_type == STRING:
+            self._skip_strings(count)
+            return
+        require_at_most(depth + 1, MAX_NESTING, "levels of nested arrays")
+        for _ in range(count):
+            item_type, items = self.unpack("IQ")
+            require_at_most(items, MAX_ARRAY_ITEMS, "items in an array")
+            self.skip_values(item_type, items, depth + 1)
+
+    def _skip_strings(self, count: int) -> None:
+        # Nearly all the time of reading a header is this loop, so bounds are checked after it.
+        data, position, length_at = self.data, self.position, _LENGTH.unpack_from
+        try:
+            for _ in range(count):
+                position += 8 + length_at(data, position)[0]
+        except (struct.error, OverflowError):
+            raise EOFError from None
+        self.skip(position - self.position)
+
+    def values(self, value_type: int, count: int) -> list[Any]:
+        """Decode values that `skip_values` has accepted."""
+        if value_type in _SCALARS:
+            return list(self.unpack(f"{count}{_SCALARS[value_type]}"))
+        if value_type == ARRAY:
+            return [self.values(*self.unpack("IQ")) for _ in range(count)]
+        strings = []
+        for _ in range(count):
+            start = self.position + 8
+            self.position = start + _LENGTH.unpack_from(self.data, self.position)[0]
+            strings.append(self.data[start : self.position].decode(errors="replace"))
+        return strings
+
+
+def require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"it declares {count:,} {what}, over the limit of {limit:,}")
+
+
+class Metadata(Mapping[str, Any]):
+    """Values are int, float, bool, str, or lists of them."""
+
+    def __init__(self, encoded: Mapping[str, bytes]) -> None:
+        self.encoded = encoded
+        """Each value as it is stored, type tag first: for comparing and copying it exactly."""
+        self._decoded: dict[str, Any] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._decoded:
+            cursor = Cursor(self.encoded[key])
+            self._decoded[key] = cursor.values(cursor.unpack("I")[0], 1)[0]
+        return self._decoded[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.encoded
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.encoded)
+
+    def __len__(self) -> int:
+        return len(self.encoded)
+
+
+def read_metadata(cursor: Cursor, count: int) -> Metadata:
+    require_at_most(count, MAX_KEYS, "metadata keys")
+    encoded: dict[str, bytes] = {}
+    for _ in range(count):
+        key = cursor.name()
+        if key in encoded:
+            raise ValueError(f"the metadata key {key!r} appears twice")
+        start = cursor.position
+        cursor.skip_values(cursor.unpack("I")[0], 1)
+        encoded[key] = cursor.data[start : cursor.position]
+    return Metadata(encoded)
+
+
+def encode_name(text: str) -> bytes:
+    data = text.encode()
+    return _LENGTH.pack(len(data)) + data
+
+
+def encode_string(text: str) -> bytes:
+    """A string value, as `Metadata.encoded` holds it."""
+    return struct.pack("<I", STRING) + encode_name(text)
