@@ -1,0 +1,148 @@
+"""Documents from a text file, a JSONL file, or a folder of them.
+
+A single file is told apart and named by its content alone, because only its bytes are in a key.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from pydantic import BaseModel, ValidationError
+
+from quantledger.errors import BadInput
+
+SINGLE_FILE_DOMAIN = "text"
+_BLOCK_CHARACTERS = 1 << 16
+_LONGEST_RECORD = 1 << 26
+
+
+class Message(BaseModel):
+    role: str
+    content: str
+
+
+class _Record(BaseModel):
+    text: str | None = None
+    messages: list[Message] | None = None
+
+
+@dataclass(frozen=True)
+class Document:
+    """A plain file, a JSONL record's text, or a JSONL record's chat messages."""
+
+    name: str
+    domain: str
+    path: Path
+    record_text: str | None = None
+    messages: list[Message] | None = None
+
+    def blocks(self) -> Iterator[str]:
+        """The text in pieces, so that a large file is never held whole. Empty for a chat."""
+        if self.record_text is not None:
+            for start in range(0, len(self.record_text), _BLOCK_CHARACTERS):
+                yield self.record_text[start : start + _BLOCK_CHARACTERS]
+        elif self.messages is None:
+            yield from _plain_blocks(self.path)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.blocks())
+
+
+def read_documents(path: Path) -> Iterator[Document]:
+    """A plain file is one document, and each JSONL record is one. Each file is one domain."""
+    for domain, file in domain_files(path).items():
+        if _holds_records(file):
+            yield from _records(file, domain)
+        else:
+            yield Document(domain, domain, file)
+
+
+def domain_files(path: Path) -> dict[str, Path]:
+    """The file, or a folder's files in order of name without the hidden ones, by domain."""
+    if not path.is_dir():
+        return {SINGLE_FILE_DOMAIN: path}
+    files: list[Path] = []
+    for folder, folders, names in os.walk(path, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [Path(folder, name).relative_to(path) for name in names if name[0] != "."]
+    if not files:
+        raise BadInput(f"{path} is a folder with no files in it")
+    claims = Counter(name for file in files for name in {file, file.with_suffix("")})
+    return {
+        (file if claims[file.with_suffix("")] > 1 else file.with_suffix("")).as_posix(): path / file
+        for file in sorted(files, key=Path.as_posix)
+    }
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"]))
+    return f"{place}: {problem['msg']}" if place else problem["msg"]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text ({error.reason})") from error
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}") from error
+
+
+def _plain_blocks(path: Path) -> Iterator[str]:
+    """Without the newlines that end the file, which editors add and remove unasked."""
+    held_newlines = 0
+    with _opened(path) as file:
+        while block := file.read(_BLOCK_CHARACTERS):
+            if body := block.rstrip("\n"):
+                yield "\n" * held_newlines + body
+                held_newlines = 0
+            held_newlines += len(block) - len(body)
+
+
+def _holds_records(path: Path) -> bool:
+    """Whether the first line that is not blank is a record."""
+    with _opened(path) as file:
+        while (start := file.read(1)).isspace():
+            pass
+        if not start:
+            raise BadInput(f"{path} is empty")
+        line = start + file.readline(_LONGEST_RECORD if start == "{" else 0)
+    try:
+        _parse_record(line, f"{path}, first record")
+    except BadInput:
+        # The suffix never changes how a file is read, but it shows what was meant.
+        if path.suffix.lower() == ".jsonl":
+            raise
+        return False
+    return True
+
+
+def _records(path: Path, domain: str) -> Iterator[Document]:
+    count = 0
+    with _opened(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_RECORD), ""), 1):
+            if not line.isspace():
+                count += 1
+                record = _parse_record(line, f"{path}, line {number}")
+                text = None if record.messages else record.text
+                yield Document(f"{domain}:{count}", domain, path, text, record.messages or None)
+
+
+def _parse_record(line: str, place: str) -> _Record:
+    if len(line) >= _LONGEST_RECORD:
+        raise BadInput(f"{place} is longer than the limit of {_LONGEST_RECORD:,} characters")
+    try:
+        record = _Record.model_validate_json(line)
+    except ValidationError as error:
+        raise BadInput(f"{place}: {first_problem(error)}") from error
+    if record.text is None and not record.messages:
+        raise BadInput(f'{place} has neither "text" nor "messages"')
+    return record

@@ -1,0 +1,1 @@
+"""What the measuring stages share: tokenizing, windows, references, scores and statistics."""
