@@ -27,6 +27,7 @@ class Relation(StrEnum):
     CANDIDATE = "candidate"  # the model that the figures are about
     REFERENCE = "reference"  # the model, or its stored logits, that it is measured against
     WINDOWS = "windows"  # the tokens that are scored
+    SUBJECT = "subject"  # named by its digest alone; the file is never opened
     DATA = "data"  # anything else
 
 

@@ -11,6 +11,7 @@ from typing import ClassVar, Protocol
 
 from quantledger.schemas.artifact import Artifact, Relation
 from quantledger.schemas.base import JsonObject, Model
+from quantledger.schemas.protocol import Link
 
 Progress = Callable[[float, float], None]
 """Called with (done, total), in any unit that is proportional to time."""
@@ -63,6 +64,22 @@ class Stage(Model):
     def run(self, job: Job) -> Model | JsonObject:
         """Do the work, in a watched child process, and return the metrics."""
         raise NotImplementedError(f"{self.kind} runs only as its steps")
+
+    def program(self) -> str | None:
+        """The outside program that it runs, as shown to someone who is asked to allow it."""
+        return None
+
+    def links(self) -> dict[str, Link]:
+        """What it reads, by role."""
+        links = {}
+        for field, relation in self.relations().items():
+            value = getattr(self, field)
+            if isinstance(value, str):
+                links[field] = Link(source=value, relation=relation)
+            elif value:
+                for index, name in value.items() if isinstance(value, dict) else enumerate(value):
+                    links[f"{field}[{index}]"] = Link(source=name, relation=relation)
+        return links
 
     @classmethod
     def relations(cls) -> dict[str, Relation]:

@@ -1,0 +1,60 @@
+"""Writes and moves that leave either the old file or the new one, never a part."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def exists(path: Path) -> bool:
+    """True for a dangling link too: it is still the user's."""
+    return os.path.lexists(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(destination: Path) -> Iterator[Path]:
+    """Yield a path to write, which then takes the place of `destination`."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    partial = destination.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        yield partial
+        partial.replace(destination)
+    finally:
+        if exists(partial):
+            remove(partial)
+
+
+def write(destination: Path, data: bytes) -> None:
+    with replacing(destination) as partial, partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def copy(source: Path, destination: Path) -> None:
+    with replacing(destination) as partial:
+        if source.is_dir():
+            shutil.copytree(source, partial)
+        else:
+            shutil.copy(source, partial)
+
+
+def move(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        source.replace(destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        copy(source, destination)
+        remove(source)

@@ -1,0 +1,92 @@
+"""A plan as users write it."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+
+from quantledger.schemas.base import JsonObject, Model, Strings, as_list
+from quantledger.schemas.gates import Gate
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
+
+
+def parse_size(value: object) -> object:
+    """`2GiB` and `2G` are powers of 1024, and `2GB` is a power of 1000."""
+    if not isinstance(value, str):
+        return value
+    match = _SIZE.fullmatch(value.strip())
+    if match is None:
+        raise ValueError(f"{value!r} is not a size; write it like 512MiB or 2GiB")
+    number, prefix, unit = match.groups()
+    base = 1000 if unit in ("b", "B") else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+
+
+def _is_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]{0,119}", name):
+        raise ValueError("a name has up to 120 letters, digits and the marks _ . + -")
+    return name
+
+
+def _calibration(value: object) -> object:
+    return value if value == "unknown" else [] if value == "none" else as_list(value)
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Name = Annotated[str, AfterValidator(_is_name)]
+Calibration = Annotated[list[str] | Literal["unknown"] | None, BeforeValidator(_calibration)]
+
+
+class FileTable(Model):
+    path: str = Field(pattern=r"^[^\x00]+$")
+    side: Strings = []
+    """Suffixes of files that belong to it, such as `.experts`."""
+    shards: bool = True
+    """Whether the first shard of a split GGUF stands for all of them."""
+    published: str | None = None
+    """`hf://repo/file`: an output that the hub holds stays fresh after it is deleted here."""
+    derived_from: Strings = []
+    calibration: Calibration = None
+
+
+def _table(value: object) -> object:
+    return {"path": value} if isinstance(value, str) else value
+
+
+FileSpec = Annotated[FileTable, BeforeValidator(_table)]
+
+
+class LimitsTable(Model):
+    max_memory: Size | None = Field(None, gt=0)
+    min_available: Size | None = Field(None, ge=0)
+    max_swap_out: Size | None = Field(None, ge=0)
+    timeout: float | None = Field(None, gt=0)
+
+
+class StageTable(Model, extra="allow"):
+    """The keys of every stage. The rest are its kind's config."""
+
+    __pydantic_extra__: dict[str, JsonValue]
+
+    kind: str
+    output: FileSpec | None = None
+
+    @property
+    def config(self) -> JsonObject:
+        return self.__pydantic_extra__
+
+
+def _name_the_implicit_gate(gates: object) -> object:
+    if isinstance(gates, dict) and isinstance(gates.get("disjoint"), dict):
+        return gates | {"disjoint": {"kind": "disjoint"} | gates["disjoint"]}
+    return gates
+
+
+class PlanFile(Model):
+    release: Strings | None = None
+    out: str = "out"
+    limits: LimitsTable = Field(default_factory=LimitsTable)
+    inputs: dict[Name, FileSpec] = {}
+    stages: dict[Name, StageTable] = Field(min_length=1)
+    gates: Annotated[dict[Name, Gate], BeforeValidator(_name_the_implicit_gate)] = {}

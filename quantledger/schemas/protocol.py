@@ -1,0 +1,47 @@
+"""A plan as the gates and a receipt see it: resolved into steps, with nothing local in it."""
+
+from typing import Literal
+
+from quantledger.schemas.artifact import Relation
+from quantledger.schemas.base import JsonObject, Model
+from quantledger.schemas.gates import Gate
+
+
+class Link(Model):
+    source: str
+    """The name of a plan input or of a step's output."""
+    relation: Relation
+
+
+class Step(Model):
+    name: str
+    kind: str
+    version: int
+    config: JsonObject
+    chosen: JsonObject
+    names: JsonObject
+    """The config keys that name artifacts, as written."""
+    inputs: dict[str, Link]
+    outputs: dict[str, str]
+    """From role to artifact name."""
+    private: bool
+    """Its outputs stay in the workspace, and are rebuilt when needed."""
+
+    def sources(self, relation: Relation) -> list[str]:
+        return [link.source for link in self.inputs.values() if link.relation == relation]
+
+
+class Provenance(Model):
+    """What the plan says of a file that quantledger did not see being made."""
+
+    derived_from: list[str] = []
+    calibration: list[str] | Literal["unknown"] | None = None
+    """None if the plan does not say."""
+
+
+class Protocol(Model):
+    steps: list[Step]
+    """Each comes after all that it reads."""
+    declared: dict[str, Provenance]
+    gates: dict[str, Gate]
+    release: list[str]

@@ -1,0 +1,74 @@
+"""A receipt: an in-toto Statement in a DSSE envelope."""
+
+from typing import Final, Literal
+
+from pydantic import Field
+
+from quantledger.schemas.artifact import Artifact, RelativePath
+from quantledger.schemas.base import Model, Sha256
+from quantledger.schemas.gates import Verdict
+from quantledger.schemas.protocol import Protocol
+from quantledger.schemas.record import Head, Record
+
+PAYLOAD_TYPE: Final = "application/vnd.in-toto+json"
+STATEMENT_TYPE: Final = "https://in-toto.io/Statement/v1"
+AUDIT_TYPE: Final = "urn:quantledger:audit:v1"
+SIGNED_FILES_TYPE: Final = "urn:quantledger:signed-files:v1"
+
+
+class Signature(Model, extra="ignore"):
+    keyid: str = ""
+    sig: str
+
+
+class Envelope(Model, extra="ignore"):
+    payloadType: Literal["application/vnd.in-toto+json"]
+    payload: str
+    """The Statement's JSON, in base64."""
+    signatures: list[Signature]
+
+
+class Digests(Model):
+    sha256: Sha256
+
+
+class Subject(Model):
+    name: RelativePath
+    digest: Digests
+
+
+class Statement(Model):
+    type: Literal["https://in-toto.io/Statement/v1"] = Field(alias="_type")
+    subject: list[Subject] = Field(min_length=1)
+
+
+class AuditPredicate(Model):
+    tool: str
+    protocol: Protocol
+    artifacts: dict[str, Artifact]
+    """Each named file as it was when the gates were judged."""
+    records: list[Record]
+    evidence: dict[str, Sha256]
+    """From step name to the hash of its record."""
+    origins: dict[Sha256, str]
+    """For the records that were imported from another ledger."""
+    head: Head | None
+    verdicts: list[Verdict]
+    digest: Sha256
+    """Of the canonical JSON of the Statement without this field."""
+
+
+class Receipt(Statement):
+    predicateType: Literal["urn:quantledger:audit:v1"]
+    predicate: AuditPredicate
+
+
+class SignedFilesPredicate(Model):
+    tool: str
+
+
+class SignedFiles(Statement):
+    """A detached signature: it vouches for the subjects and says nothing else."""
+
+    predicateType: Literal["urn:quantledger:signed-files:v1"]
+    predicate: SignedFilesPredicate
