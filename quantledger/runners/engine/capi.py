@@ -423,7 +423,8 @@ class Session(_Handle):
         owner_lists = owners.ctypes.data + owners.itemsize * np.arange(ids.size, dtype=np.uintp)
         batch = llama.llama_batch(n_tokens=ids.size)
         arrays: dict[str, NDArray[Any]] = {"token": ids, "pos": places, "logits": flags}
-        for field, array in (arrays | {"n_seq_id": ones, "seq_id": owner_lists}).items():
+        arrays.update(n_seq_id=ones, seq_id=owner_lists)
+        for field, array in arrays.items():
             setattr(batch, field, array.ctypes.data_as(type(getattr(batch, field))))
         llama.llama_set_abort_callback(context, llama.ggml_abort_callback(), c_void_p())
         _attempt(llama.llama_decode, context, batch, ok=lambda status: status == 0)
