@@ -49,6 +49,7 @@ TYPES = {
     40: GgmlType("NVFP4", 64, 36),
     41: GgmlType("Q1_0", 128, 18),
     42: GgmlType("Q2_0", 64, 18),
+    43: GgmlType("F8_E4M3", 1, 1),
 }
 _IDS = {ggml_type.name: number for number, ggml_type in TYPES.items()}
 F32, F16, BF16, Q2_0 = (_IDS[name] for name in ("F32", "F16", "BF16", "Q2_0"))

@@ -38,7 +38,7 @@ def dequantize(info: TensorInfo, rows: slice | None = None) -> NDArray[np.float3
         return np.empty(shape, np.float32)
     try:
         values = _decode(np.ascontiguousarray(packed), info.type_id)
-    except NotImplementedError:
+    except (NotImplementedError, ValueError):  # gguf cannot decode the type, or does not know it
         raise unreadable from None
     return np.require(values, np.float32, "W").reshape(shape)
 

@@ -14,7 +14,10 @@ MAX_HEADER_BYTES = 256 << 20
 
 STRING, ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_SCALAR_TYPES = {code: value_type for value_type, code in _SCALARS.items()}
 _LENGTH = struct.Struct("<Q")
+
+Value = bool | int | float | str | list[int] | list[float] | list[str]
 
 
 class Cursor:
@@ -132,6 +135,18 @@ def encode_name(text: str) -> bytes:
     return _LENGTH.pack(len(data)) + data
 
 
-def encode_string(text: str) -> bytes:
-    """A string value, as `Metadata.encoded` holds it."""
-    return struct.pack("<I", STRING) + encode_name(text)
+def encode_value(value: Value) -> bytes:
+    """As `Metadata.encoded` holds it, in the types that llama.cpp expects.
+
+    Floats take 32 bits. A lone integer is unsigned and those in a list are signed, also 32 bits.
+    """
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + encode_name(value)
+    if not isinstance(value, list):
+        code = {bool: "?", int: "I", float: "f"}[type(value)]
+        return struct.pack(f"<I{code}", _SCALAR_TYPES[code], value)
+    items: list[Any] = value
+    if not items or isinstance(items[0], str):
+        return struct.pack("<IIQ", ARRAY, STRING, len(items)) + b"".join(map(encode_name, items))
+    code = "f" if isinstance(items[0], float) else "i"
+    return struct.pack(f"<IIQ{len(items)}{code}", ARRAY, _SCALAR_TYPES[code], len(items), *items)

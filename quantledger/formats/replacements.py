@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from quantledger.formats.ggml_types import tensor_size, type_name
 from quantledger.formats.gguf_header import DEFAULT_ALIGNMENT
 from quantledger.formats.gguf_layout import lay_out
-from quantledger.formats.gguf_metadata import encode_string
+from quantledger.formats.gguf_metadata import encode_value
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -30,8 +30,8 @@ class ReplacementWriter:
     def __init__(self, path: Path, base_sha256: str) -> None:
         self._path = path
         self._metadata = {
-            "general.type": encode_string("replacements"),
-            BASE_KEY: encode_string(base_sha256),
+            "general.type": encode_value("replacements"),
+            BASE_KEY: encode_value(base_sha256),
         }
         self._added: dict[str, _Added] = {}
 

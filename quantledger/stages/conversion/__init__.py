@@ -1,0 +1,1 @@
+"""From a Hugging Face folder to a GGUF: config, vocabulary, weights, or an outside converter."""
