@@ -14,11 +14,26 @@ class Limits(Model):
     timeout: float | None = Field(None, gt=0)
 
 
+class Moment(Model):
+    """The worst readings, in bytes, between the moment before and this one."""
+
+    seconds: float
+    memory: int
+    mapped: int
+    available: int
+
+
 class Usage(Model):
     wall_seconds: float
     cpu_seconds: float
     peak_memory: int
     """The process tree's own bytes, without mapped files that can be evicted."""
     swapped_out: int
+    """By the whole machine while the tree ran: no system tells who caused a swap-out."""
     limits: Limits
     """As they were applied, with defaults filled in."""
+    peak_mapped: int = 0
+    """Bytes of mapped files, such as weights, that were in memory at once."""
+    peak_resident: int = 0
+    """Own and mapped bytes together, as `top` shows them."""
+    timeline: list[Moment] = Field(default_factory=list)
