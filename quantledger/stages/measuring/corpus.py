@@ -43,6 +43,13 @@ class TokenDocument:
         return np.concatenate(chunks)
 
 
+def load_tokenizer(model: Path) -> "Tokenizer":
+    """Imports the engine only now, so that token ids can be read without it."""
+    from quantledger.runners.engine import Tokenizer
+
+    return Tokenizer(model)
+
+
 def token_documents(path: Path, tokenizer: "Tokenizer | None") -> Iterator[TokenDocument]:
     """Without a tokenizer, each file is one document of token ids."""
     if (path / MANIFEST).is_file():

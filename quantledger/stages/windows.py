@@ -1,0 +1,35 @@
+"""Cuts evaluation data into the windows that are checked and scored."""
+
+from typing import Annotated
+
+from quantledger.schemas.artifact import Relation
+from quantledger.schemas.metrics import WindowsMetrics
+from quantledger.stages.base import Job
+from quantledger.stages.measuring.settings import CutsWindows, MayTokenize
+
+
+class Windows(CutsWindows, MayTokenize):
+    kind = "windows"
+    version = 1
+    suffix = ".windows"
+    private = True
+
+    text: Annotated[str, Relation.DATA]
+    tokenizer: Annotated[str | None, Relation.DATA] = None
+
+    def run(self, job: Job) -> WindowsMetrics:
+        from quantledger.formats.windows import WindowSet, vocabulary_digest
+        from quantledger.stages.measuring.corpus import load_tokenizer
+        from quantledger.stages.measuring.cutting import cut_windows
+
+        tokenizer = vocabulary = None
+        if self.tokenizer:
+            vocabulary = vocabulary_digest(job.paths[self.tokenizer])
+            tokenizer = load_tokenizer(job.paths[self.tokenizer])
+        cuts, short_documents = cut_windows(job.paths[self.text], tokenizer, self)
+        window_set = WindowSet.of(cuts, vocabulary)
+        window_set.write(job.output)
+        return window_set.metrics().model_copy(update={"short_documents": short_documents})
+
+
+KIND = Windows
