@@ -15,7 +15,7 @@ def compare(reference, candidate, targets=None, threads=2):
 
 @given(
     seed=st.integers(0, 2**32),
-    vocabulary=st.sampled_from([1, 2, 7, 511, 512, 513, 5000]),
+    vocabulary=st.sampled_from([1, 2, 7, 1023, 1024, 1025, 5000]),
     spread=st.sampled_from([1e-3, 1, 10, 50]),
     noise=st.sampled_from([1e-4, 0.1, 10]),
     offset=st.sampled_from([0, -1e4, 1e4]),
@@ -83,3 +83,20 @@ def test_tempered_losses_match_scipy():
     found = tempered_losses(logits, np.int32([4, 4, 4]), 2)
     scaled = INVERSE_TEMPERATURES[:, None] * logits[:, None, :]
     assert found == pytest.approx(-log_softmax(scaled, axis=2)[:, :, 4], rel=1e-10)
+
+
+@pytest.mark.parametrize("mask", [-np.inf, np.finfo(np.float32).min, -1e9, -800])
+@pytest.mark.parametrize("candidate_masks", [0, 1500, 3000])
+def test_a_row_may_start_with_whole_blocks_of_masked_tokens(mask, candidate_masks):
+    reference, candidate = np.random.default_rng(0).standard_normal((2, 5000), np.float32)
+    reference[:3000] = candidate[:candidate_masks] = mask
+    expected = rel_entr(softmax(np.float64(reference)), softmax(np.float64(candidate))).sum()
+    assert compare(reference, candidate)["kld"][0] == pytest.approx(expected, rel=1e-11)
+    candidate[:3001] = -np.inf
+    assert compare(reference, candidate)["kld"][0] == np.inf
+
+
+def test_maxima_that_rise_in_every_block():
+    reference, candidate = np.linspace(-60, 9, 20_000), np.linspace(-5, 30, 20_000)
+    expected = rel_entr(softmax(reference), softmax(candidate)).sum()
+    assert compare(reference, candidate)["kld"][0] == pytest.approx(expected, rel=1e-11)
