@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from quantledger.errors import BadInput
 from quantledger.formats.ggml_types import type_id, type_name
@@ -47,7 +47,7 @@ class Convert(Stage):
     source: Annotated[str, Relation.WEIGHTS]
     type: Annotated[Literal["F16", "BF16", "F32"], BeforeValidator(_upper)] = "F16"
     """Of the matrices. Norms, biases and routers are always F32."""
-    ignore_config: Strings = []
+    ignore_config: Strings = Field([])
     """Keys of config.json that the user declares to have no effect on the logits."""
     converter: Annotated[str | None, Relation.DATA] = None
     """convert_hf_to_gguf.py, or the llama.cpp folder that holds it, to run instead of ours."""
