@@ -126,6 +126,13 @@ def test_more_than_a_context_holds_is_refused(tiny):
             model.context(tokens=1000, sequences=257, outputs=1)
 
 
+def test_a_window_longer_than_a_table_of_positions_is_bad_input(tiny, tmp_path):
+    tokens = np.zeros(1100, np.int32)
+    assert len(np.concatenate(logits(tiny, tokens, first=1090))) == 10
+    with pytest.raises(BadInput, match="knows 1024 positions, but a window has 1100"):
+        logits(write_tiny_model(tmp_path / "m.gguf", "gpt2"), tokens)
+
+
 @pytest.fixture(params=["host", "device"])
 def memory(request, monkeypatch):
     """With no GPU at hand, host memory goes through the calls that device memory needs."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from quantledger.errors import BadInput, StageFailed
+from quantledger.formats.gguf_header import read_tensors
 from quantledger.runners.engine import capi
 from quantledger.runners.engine.capi import Floats, Tokens
 from quantledger.runners.engine.tap import Finished, GuardedTap, Tap
@@ -58,6 +59,11 @@ class Model:
         length = -(-tokens // sequences)
         if not 1 <= sequences <= MAX_SEQUENCES:
             raise BadInput(f"The engine takes 1 to {MAX_SEQUENCES} sequences, not {sequences}")
+        # Rotary positions only get worse past the trained length. A table of them would abort.
+        if length > self.trained_length and "position_embd.weight" in read_tensors(self.path):
+            raise BadInput(
+                f"{self.path} knows {self.trained_length} positions, but a window has {length}"
+            )
         if batch is None:
             batch = tokens if tap is not None or sequences > 1 else min(tokens, BATCH)
         repack = tap is None  # repacked weights are faster, but cannot be read back

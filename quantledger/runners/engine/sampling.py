@@ -31,7 +31,9 @@ class Sampler:
     def conversations(self, prompts: Iterator[str], expected_tokens: int) -> Iterator[str]:
         """Prompts with their replies, without end. Past `expected_tokens` they come slowly."""
         while True:
-            lanes = min(max(-(-expected_tokens // CONVERSATION_TOKENS), 2), MOST_LANES)
+            needed = max(-(-expected_tokens // CONVERSATION_TOKENS), 1)
+            # Some tokens are lost to cut prompts, and a spare lane costs less than another round.
+            lanes = min(needed + 1 + needed // 16, MOST_LANES)
             expected_tokens -= lanes * CONVERSATION_TOKENS
             yield from map(self._text, self._round(prompts, lanes))
 
@@ -73,7 +75,9 @@ class Sampler:
             raise StageFailed(f"{self._model.path} gave logits that are not finite")
         count = min(TOP_K, logits.shape[1])
         # Sorted, because the order that a partition leaves depends on the processor.
-        likeliest = np.sort(np.argpartition(logits, -count)[:, -count:])
+        likeliest = np.empty((len(logits), count), np.int32)
+        for row, values in enumerate(logits):
+            likeliest[row] = np.sort(np.argpartition(values, -count)[-count:])
         scores = np.take_along_axis(logits, likeliest, 1) / self._temperature
         winners = (scores + self._rng.gumbel(size=scores.shape)).argmax(axis=1)
         return np.asarray(likeliest[np.arange(len(logits)), winners], np.int32)
