@@ -73,7 +73,7 @@ def watch(
 
         answer = _ask_guardian(request, deliver)
     if answer is None:
-        raise StageFailed(f"The watchdog of {argv[0]} was killed, so the run was ended. See {log}.")
+        raise StageFailed(f"The watchdog of {argv[0]} died, so the run was ended. See {log}.")
     if isinstance(answer, str):
         raise BadInput(f"Cannot start {argv[0]}: {answer}.")
     return Watched(
@@ -89,8 +89,8 @@ def _ask_guardian(request: Request, deliver: OnOutput) -> Report | str | None:
     with channel:
         with far_end:
             guardian = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", BOOT, Path(__file__).parent],
-                stdin=far_end,
+                [sys.executable, "-I", "-S", "-c", BOOT, str(Path(__file__).parent)],
+                stdin=far_end.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,  # out of reach of signals to our group or terminal
@@ -98,7 +98,7 @@ def _ask_guardian(request: Request, deliver: OnOutput) -> Report | str | None:
         with guardian:
             try:
                 with suppress(ConnectionError):
-                    channel.sendall(marshal.dumps(request))
+                    channel.sendall(marshal.dumps(request))  # type: ignore[arg-type]
                 _relay(guardian, channel, deliver)
             finally:
                 answer = _dismiss(channel)

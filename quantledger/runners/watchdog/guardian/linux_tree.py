@@ -20,13 +20,47 @@ RESCAN_SECONDS = 1.0
 
 
 class Stat:
+    """Every number is -1 for a process that is gone."""
+
     def __init__(self, pid: int) -> None:
         # The name, in brackets, may itself hold spaces and brackets.
-        fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split() or [b"0"] * 20
+        fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split() or [b"-1"] * 20
         self.parent = int(fields[1])
         self.forked = bool(int(fields[6]) & PF_FORKNOEXEC)
         self.faults = int(fields[7])
         self.started = int(fields[19])
+
+
+class Sharing:
+    """Forked workers and users of shared memory each show the same pages as their own.
+
+    The kernel walks every page to tell their true shares, so we ask only when it matters.
+    """
+
+    def __init__(self) -> None:
+        self._pids: set[int] = set()
+        self._excess = 0
+        self._trusted_up_to = 0.0
+        self._trusted_until = 0.0
+
+    def counted_twice(self, shown: dict[int, int], own: int, limit: int) -> int:
+        """`shown` is what each sharer adds to `own`, the plain sum over the tree."""
+        if len(shown) < 2:
+            return 0
+        began = time.monotonic()
+        grown = own - self._excess > min(limit, self._trusted_up_to)
+        if grown or shown.keys() != self._pids or began > self._trusted_until:
+            shares = {
+                pid: total(read(f"/proc/{pid}/smaps_rollup"), b"Pss_Anon:", b"Pss_Shmem:") << 10
+                for pid in shown
+            }
+            # One that has left meanwhile has passed its share on to those read after it.
+            stayed = [pid for pid in shown if total(read(f"/proc/{pid}/status"), b"RssAnon:")]
+            self._excess = sum(shown.values()) - sum(shares[pid] or shown[pid] for pid in stayed)
+            self._pids = set(shown)
+            self._trusted_up_to = 1.1 * (own - self._excess)
+            self._trusted_until = began + 300 * (time.monotonic() - began)
+        return self._excess
 
 
 class Tree(Processes):
@@ -35,12 +69,10 @@ class Tree(Processes):
         self._prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
         self._huge_faults_before = _huge_faults()
         self._members: dict[int, int] = {}  # pid -> start time
-        self._listed: set[str] = set()
+        self._strangers: set[int] = set()
         self._newest_pid = b""
         self._scanned_at = time.monotonic()
-        self._sharers: set[int] = set()
-        self._counted_twice = 0
-        self._recount_at = 0.0
+        self._sharing = Sharing()
 
     def prepare_child(self) -> None:
         """Between fork and exec. A last resort, should both guardian and quantledger be killed."""
@@ -54,11 +86,9 @@ class Tree(Processes):
         if newest_pid != self._newest_pid or now > self._scanned_at + RESCAN_SECONDS:
             self._newest_pid, self._scanned_at = newest_pid, now
             self._scan()
-        memory, sharers = Memory(), set()
-        for pid, started in list(self._members.items()):
-            stat = Stat(pid)
-            if stat.started != started:
-                del self._members[pid]
+        memory, shown, sharers = Memory(), {}, set()
+        for pid in list(self._members):
+            if not (stat := self._member(pid)):
                 continue
             copied = stat.forked and stat.parent in self._members
             if copied and stat.faults < NEWBORN_FAULTS:
@@ -70,15 +100,17 @@ class Tree(Processes):
             memory.own += private + shared + (total(status, b"VmSwap:") << 10)
             memory.mapped += mapped
             memory.resident += private + shared + mapped
+            if private:
+                shown[pid] = private + shared
             if stat.forked or shared:
                 sharers.add(pid)
             if copied:
                 sharers.add(stat.parent)
-        over = memory.own - self._counted_twice > limit
-        if sharers != self._sharers or over or now > self._recount_at:
-            self._recount(sharers)
-        memory.own = memory.pinned = max(memory.own - self._counted_twice, 0)
-        memory.resident = max(memory.resident - self._counted_twice, 0)
+        twice = self._sharing.counted_twice(
+            {pid: shown[pid] for pid in sharers & shown.keys()}, memory.own, limit
+        )
+        memory.own = memory.pinned = max(memory.own - twice, 0)
+        memory.resident = max(memory.resident - twice, 0)
         return memory
 
     def unseen_peak(self, seen: Memory) -> Memory:
@@ -95,53 +127,36 @@ class Tree(Processes):
     def kill(self) -> list[int]:
         if not self._reaper.reap():
             return []
-        self._listed = set()
         self._scan()
-        for pid, started in list(self._members.items()):
-            if Stat(pid).started != started:
-                del self._members[pid]
-                continue
+        for pid in list(self._members):
             try:
-                os.kill(pid, SIGKILL)
+                if self._member(pid):
+                    os.kill(pid, SIGKILL)
             except (ProcessLookupError, PermissionError):
                 continue
-        # A child exists, even if it forked and moved on faster than the scan.
+        if not self._members:
+            # A child exists all the same: it forked and moved on, or took over a stranger's pid.
+            self._strangers.clear()
         return list(self._members) or [self._reaper.child]
 
     def _scan(self) -> None:
-        """Look at each process once, when it is first listed."""
-        listed = set(os.listdir("/proc"))  # noqa: PTH208
-        new = {int(name): Stat(int(name)) for name in listed - self._listed if name.isdigit()}
-        self._listed = listed
-        children: dict[int, list[int]] = {}
-        for pid, stat in new.items():
-            if stat.parent and str(stat.parent) in listed and new.get(stat.parent, stat).started:
-                children.setdefault(stat.parent, []).append(pid)
-            elif stat.parent:
-                self._listed.discard(str(pid))  # its parent has just died: look again next time
-        parents = [os.getpid()]
-        parents += [
-            pid
-            for pid in children.keys() & self._members.keys()
-            if Stat(pid).started == self._members[pid]
-        ]
-        while parents:
-            for pid in children.pop(parents.pop(), []):
-                self._members[pid] = new[pid].started
-                parents.append(pid)
+        """Class each new process by its parent. If that has just died, the next scan will tell."""
+        listed = {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208
+        self._strangers &= listed
+        new = {pid: Stat(pid) for pid in listed - self._strangers - self._members.keys()}
+        for pid, stat in sorted(new.items(), key=lambda item: (item[1].started, item[0])):
+            if stat.parent == os.getpid() or self._member(stat.parent):
+                self._members[pid] = stat.started
+            elif stat.parent == 0 or stat.parent in self._strangers:
+                self._strangers.add(pid)
 
-    def _recount(self, sharers: set[int]) -> None:
-        """Find the bytes that forked workers and users of shared memory each show as their own."""
-        began = time.monotonic()
-        self._sharers, self._counted_twice = sharers, 0
-        for pid in sharers if len(sharers) > 1 else ():
-            rollup = read(f"/proc/{pid}/smaps_rollup")
-            if share := total(rollup, b"Pss_Anon:", b"Pss_Shmem:"):
-                shown = total(rollup, b"Anonymous:")
-                shown += total(read(f"/proc/{pid}/status"), b"RssShmem:")
-                self._counted_twice += max(shown - share, 0) << 10
-        # The kernel walks every page for this, so it gets a fixed small share of the time.
-        self._recount_at = began + 300 * (time.monotonic() - began)
+    def _member(self, pid: int) -> Stat | None:
+        """None unless the pid is still the process that joined the tree."""
+        if pid in self._members:
+            if (stat := Stat(pid)).started == self._members[pid]:
+                return stat
+            del self._members[pid]
+        return None
 
 
 def _huge_faults() -> int:

@@ -40,7 +40,7 @@ def main() -> None:
         answer = str(error)
     try:
         with open(CHANNEL, "wb", closefd=False) as stream:
-            stream.write(marshal.dumps(answer))
+            stream.write(marshal.dumps(answer))  # type: ignore[arg-type]
     finally:
         os._exit(0)  # the caller is waiting, or dead
 
@@ -105,7 +105,7 @@ def _start(request: Request, tree: Tree) -> int:
             os.chdir(request["cwd"])
             os.execvpe(request["argv"][0], request["argv"], request["env"])
         except (OSError, ValueError) as error:
-            os.write(failure, str(getattr(error, "strerror", error)).encode())
+            os.write(failure, _cause(error, request["argv"][0]).encode())
         finally:
             os._exit(127)
     os.close(failure)
@@ -115,6 +115,12 @@ def _start(request: Request, tree: Tree) -> int:
         os.waitpid(child, 0)
         raise CannotStart(cause.decode())
     return child
+
+
+def _cause(error: OSError | ValueError, program: bytes) -> str:
+    if isinstance(error, FileNotFoundError) and b"/" in program and os.path.lexists(program):
+        return "its interpreter or link target is missing (CRLF line ends spoil a #! line)"
+    return str(getattr(error, "strerror", error))
 
 
 def _kill_group(child: int) -> None:
