@@ -1,0 +1,167 @@
+"""One solve: the quantized weights whose outputs come closest to the teacher's.
+
+X is the student's input (tokens, inputs), W the reference weights (outputs, inputs), and the drift
+E (tokens, outputs) is what the teacher has and X · Wᵀ lacks. Replacing W with W + D leaves
+
+    ‖E - X · Dᵀ‖² = ‖E‖² + ⟨D · H - 2 · pull, D⟩,   with H = XᵀX and pull = EᵀX,
+
+so the solver needs only H and the pull, whatever the number of tokens.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self, TypeVar
+
+import numpy as np
+import scipy.linalg
+from threadpoolctl import ThreadpoolController
+
+from quantledger.kernels.grids import Floats, Grid
+from quantledger.kernels.packing import Blocks, Bytes
+from quantledger.kernels.quantizer import Curvature, Quantizer, half
+
+Method = Literal["full", "scales"]
+_Result = TypeVar("_Result")
+
+RIDGE = 0.3
+DAMPING = 0.03
+RIDGE_D = 0.0
+DAMPING_D = 0.0
+SWEEPS = 2
+STRIP = 192
+"""Outputs that one thread quantizes at once, few enough that their rows stay in its cache."""
+
+
+class Hessian:
+    """XᵀX and its factors, which all the weights that read X share.
+
+    A `prior` stands in for tokens that were not seen. It steers the solve but counts in no error.
+    """
+
+    def __init__(self, measured: Floats, prior: Floats | None = None) -> None:
+        self.measured = measured
+        self._steering = measured if prior is None else measured + prior
+        # Factors are of H over its mean diagonal, so that float32 suits inputs of any magnitude.
+        self._mean = float(self._steering.diagonal().mean(dtype=np.float64)) or 1.0
+
+    def absorb(self, pull: Floats) -> Floats:
+        """The ridge regression of the drift on X: the change of weights that would undo it."""
+        change: Floats = scipy.linalg.cho_solve((self._ridge, True), pull.T, check_finite=False).T
+        change /= self._mean
+        return change
+
+    @cached_property
+    def importance(self) -> Floats:
+        return self._steering.diagonal() / np.float32(self._mean) + np.float32(DAMPING)
+
+    @cached_property
+    def curvature(self) -> Curvature:
+        return Curvature.of(self._damped(DAMPING, DAMPING_D))
+
+    @cached_property
+    def _ridge(self) -> Floats:
+        damped = self._damped(RIDGE, RIDGE_D).T
+        lower = scipy.linalg.cholesky(damped, lower=True, overwrite_a=True, check_finite=False)
+        return lower.astype(np.float32, copy=False)
+
+    def _damped(self, damping: float, d: float) -> Floats:
+        damped = self._steering / np.float32(self._mean)
+        np.fill_diagonal(damped, damped.diagonal() * (1 + d) + damping)
+        return damped
+
+
+@dataclass(frozen=True)
+class Problem:
+    hessian: Hessian
+    weights: Floats
+    pull: Floats
+
+    def added_error(self, candidate: Floats) -> float:
+        """The squared error with `candidate` in place of the weights, less ‖E‖²."""
+        change = candidate - self.weights
+        slope = change @ self.hessian.measured
+        return inner(slope, change) - 2 * inner(self.pull, change)
+
+    def best_gain(self, candidate: Floats) -> float:
+        """⟨y, ŷ⟩ / ‖ŷ‖², where y is the teacher's output and ŷ the candidate's."""
+        response = candidate @ self.hessian.measured
+        power = inner(response, candidate)
+        agreement = inner(response, self.weights) + inner(self.pull, candidate)
+        return agreement / power if power > 0 else 1.0
+
+
+def inner(first: Floats, second: Floats) -> float:
+    """⟨first, second⟩ of two matrices, with the rows' sums added in float64."""
+    return float(np.vecdot(first, second).sum(dtype=np.float64))
+
+
+class Solver:
+    """Owns the threads. Strips are cut by shape alone, so scheduling cannot change a result."""
+
+    def __init__(self, method: Method, threads: int) -> None:
+        self._method = method
+        self._pool = ThreadPoolExecutor(threads)
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._limits = self._blas.limit(limits=threads)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown()
+        self._limits.restore_original_limits()
+
+    def solve(self, problem: Problem, grid: Grid) -> tuple[Bytes, Floats]:
+        """The packed rows, and the values that they stand for."""
+        strips = (
+            self._full(problem, grid) if self._method == "full" else self._scales(problem, grid)
+        )
+        packed = np.concatenate([grid.pack(blocks) for blocks in strips])
+        return packed.reshape(len(problem.weights), -1), self._values(problem, grid, strips)
+
+    def _full(self, problem: Problem, grid: Grid) -> list[Blocks]:
+        target = problem.hessian.absorb(problem.pull)
+        target += problem.weights
+        curvature = problem.hessian.curvature
+
+        def quantize(rows: slice) -> Blocks:
+            quantizer = Quantizer(grid, target[rows].T.copy(), curvature.importance)
+            quantizer.round_with_feedback(curvature)
+            quantizer.polish(curvature.hessian, SWEEPS)
+            return quantizer.blocks()
+
+        return self._by_strip(quantize, len(target))
+
+    def _scales(self, problem: Problem, grid: Grid) -> list[Blocks]:
+        importance = problem.hessian.importance
+
+        def quantize(rows: slice) -> Blocks:
+            quantizer = Quantizer(grid, problem.weights[rows].T.copy(), importance)
+            quantizer.round_to_nearest()
+            return quantizer.blocks()
+
+        strips = self._by_strip(quantize, len(problem.weights))
+        gain = np.float32(problem.best_gain(self._values(problem, grid, strips)))
+        return [
+            replace(
+                blocks,
+                scale_unit=half(blocks.scale_unit * gain),
+                offset_unit=half(blocks.offset_unit * gain),
+            )
+            for blocks in strips
+        ]
+
+    def _values(self, problem: Problem, grid: Grid, strips: list[Blocks]) -> Floats:
+        return np.concatenate(list(self._pool.map(grid.values, strips))).reshape(
+            problem.weights.shape
+        )
+
+    def _by_strip(self, work: Callable[[slice], _Result], outputs: int) -> list[_Result]:
+        # An even number of strips of one size, so that no thread is left with the last alone.
+        count = 2 * -(-outputs // (2 * STRIP))
+        size = 16 * -(-outputs // (16 * count))
+        strips = [slice(start, start + size) for start in range(0, outputs, size)]
+        with self._blas.limit(limits=1):
+            return list(self._pool.map(work, strips))

@@ -1,0 +1,349 @@
+import hashlib
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+from scipy.special import log_softmax
+
+from quantledger.errors import BadInput, Refused, StageFailed
+from quantledger.formats.gguf_data import dequantize, tensor_bytes
+from quantledger.formats.gguf_header import read_header, read_tensors
+from quantledger.formats.replacements import BASE_KEY, ReplacementWriter
+from quantledger.runners import engine
+from quantledger.schemas.engine import EngineSettings
+from quantledger.schemas.resources import Limits
+from quantledger.stages.base import Job
+from quantledger.stages.calibration import calibration_windows
+from quantledger.stages.heal import Heal
+from quantledger.stages.heal_tensors import HealTensors
+from quantledger.stages.healing import fitting, memory, run
+from quantledger.stages.quantize import Quantize
+from quantledger.stages.transplant import Transplant
+from tests.measuring import run_steps, write
+from tests.tiny_models import ARCHITECTURES, sample_text, write_tiny_model
+
+CTX, TOKENS = 64, 2048
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("text") / "calibration.txt", sample_text(0, 1500))
+
+
+@pytest.fixture(scope="module")
+def make(tmp_path_factory, text):
+    """A reference and its quant, which has an importance matrix from the calibration text."""
+
+    @cache
+    def make(architecture="llama", quant_type="Q4_0", overrides=(), **shape):
+        folder = tmp_path_factory.mktemp(architecture)
+        reference = write_tiny_model(folder / "reference.gguf", architecture, **shape)
+        stage = Quantize(
+            model="reference",
+            type=quant_type,
+            tensor_types=list(overrides),
+            calibration="text",
+            ctx=CTX,
+            tokens=TOKENS,
+        )
+        quant = run_steps(stage, folder, reference=reference, text=text)[1]["it"]
+        return SimpleNamespace(reference=reference, quant=quant)
+
+    return make
+
+
+def config(kind=Heal, **settings):
+    defaults = {"model": "quant", "reference": "reference", "calibration": "text"}
+    return kind(**defaults | {"ctx": CTX, "tokens": TOKENS} | settings)
+
+
+@pytest.fixture
+def heal(tmp_path_factory, text):
+    def heal(models, text=text, **settings):
+        folder = tmp_path_factory.mktemp("healed")
+        metrics, paths = run_steps(config(**settings), folder, text=text, **vars(models))
+        solved = {tensor.name: tensor for tensor in metrics["it/tensors"].tensors}
+        return SimpleNamespace(
+            path=paths["it"],
+            donor=paths["it/tensors"],
+            metrics=metrics["it/tensors"],
+            solved=solved,
+        )
+
+    return heal
+
+
+def logits(path, windows):
+    with engine.Model(path, EngineSettings(), 2) as model:
+        context = model.context(tokens=windows.size, sequences=len(windows), outputs=windows.size)
+        return context.run_together(windows, np.ones(windows.shape, bool)).astype(np.float64)
+
+
+def kld_ratio(models, healed):
+    """Healed over baseline, on text that neither has seen."""
+    windows = engine.Tokenizer(models.reference).encode(sample_text(1, 400))[:1024].reshape(-1, CTX)
+    wanted, before, after = (
+        log_softmax(logits(path, windows), axis=1)
+        for path in (models.reference, models.quant, healed.path)
+    )
+    return (np.exp(wanted) * (wanted - after)).sum() / (np.exp(wanted) * (wanted - before)).sum()
+
+
+def changed(one, other):
+    before, after = read_tensors(one), read_tensors(other)
+    assert one.stat().st_size == other.stat().st_size
+    assert [t.type_id for t in before.values()] == [t.type_id for t in after.values()]
+    return {n for n in before if not np.array_equal(*map(tensor_bytes, (before[n], after[n])))}
+
+
+def edited(source, target, name, edit):
+    """A copy of a model in which `edit` has changed one tensor's bytes in place."""
+    data, info = bytearray(source.read_bytes()), read_tensors(source)[name]
+    edit(np.frombuffer(data, np.uint8, info.size, info.offset))
+    target.write_bytes(data)
+    return target
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_architecture_comes_closer_on_held_out_text(make, heal, architecture):
+    models = make(architecture)
+
+    healed = heal(models)
+
+    assert kld_ratio(models, healed) < 0.7
+    matrices = {n for n, t in read_tensors(models.quant).items() if t.type_id and "embd" not in n}
+    assert healed.solved.keys() == matrices
+    assert changed(models.quant, healed.path) == {n for n, t in healed.solved.items() if t.replaced}
+    assert all(t.replaced == (t.error_after < t.error_before) for t in healed.solved.values())
+
+
+@pytest.mark.parametrize(
+    "quant_type", ["Q2_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K_M", "Q4_K_M"]
+)
+def test_every_type_comes_closer_on_held_out_text(make, heal, quant_type):
+    models = make("llama", quant_type, width=256, feed_forward=256, layers=1)
+    assert kld_ratio(models, heal(models)) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("architecture", "writers"),
+    [
+        ("llama", {"attn_output", "ffn_down"}),
+        ("gpt2", {"attn_output", "ffn_down"}),
+        ("gemma2", set()),
+        ("granitemoe", {"attn_output"}),
+        ("qwen2moe", {"attn_output", "ffn_down_shexp"}),
+    ],
+)
+def test_weights_that_add_to_the_residual_stream_are_fitted_there(
+    make, heal, architecture, writers
+):
+    solved = heal(make(architecture)).solved
+    found = {name for name, tensor in solved.items() if tensor.measured_at == "residual"}
+    assert found == {f"blk.{layer}.{name}.weight" for layer in (0, 1) for name in writers}
+
+
+@pytest.mark.parametrize("scope", [".*", r"^output\.|blk\.1\.(attn_output|ffn_up)"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "phi3", "granitemoe", "qwen2moe"])
+def test_the_student_stream_is_the_healed_model(make, heal, text, tmp_path, architecture, scope):
+    """The error reported at the head is that of the finished file, run by the engine alone."""
+    models = make(architecture, tied=False)
+    healed = heal(models, tensors=scope)
+    # As floats, because the engine would round the activations that meet a quantized weight.
+    widen = Quantize(model="model", type="F32", allow_requantize=True)
+    floats = run_steps(widen, tmp_path, model=healed.path)[1]["it"]
+    windows = calibration_windows([text], engine.Tokenizer(floats), CTX, TOKENS // CTX)
+
+    wanted, found = logits(models.reference, windows), logits(floats, windows)
+
+    head = healed.solved["output.weight"]
+    error = np.square(wanted - found).sum() / np.square(wanted).sum()
+    assert min(head.error_after, head.error_before) == pytest.approx(error, rel=0.02)
+
+
+def test_a_shared_expert_alone_absorbs_the_error_of_the_others(make, heal):
+    models = make("qwen2moe", "Q8_0", ("_exps=Q2_0",))
+
+    healed = heal(models, tensors="ffn_down_shexp")
+
+    assert changed(models.quant, healed.path) == {f"blk.{n}.ffn_down_shexp.weight" for n in (0, 1)}
+    assert kld_ratio(models, healed) < 0.95
+    assert {tensor.reason for tensor in healed.metrics.untouched} == {"scope"}
+
+
+def test_experts_that_no_token_reaches_fall_back_to_the_prior(make, heal):
+    models = make("granitemoe", "Q8_0", ("_exps=Q2_0",), experts=32)
+
+    healed = heal(models, ctx=4, tokens=4, tensors="_exps")
+
+    for name, tensor in healed.solved.items():
+        assert tensor.coverage.never_routed >= 32 - 4 * 2
+        assert tensor.coverage.mostly_prior == tensor.coverage.experts == 32
+        wanted, before, after = (
+            dequantize(read_tensors(path)[name])
+            for path in (models.reference, models.quant, healed.path)
+        )
+        errors = [np.square(each - wanted).sum(axis=(1, 2)) for each in (before, after)]
+        assert (errors[1] < errors[0]).all()
+
+
+def test_method_scales_helps_and_the_full_method_helps_more(make, heal):
+    models = make("llama", "Q2_0")
+    full, scales = (kld_ratio(models, heal(models, method=way)) for way in ("full", "scales"))
+    assert full < scales < 0.8
+
+
+def test_other_types_and_embeddings_stay_untouched_and_are_listed(make, heal):
+    models = make("llama", "Q4_0", ("attn_q=IQ3_S",), width=256, feed_forward=256, layers=1)
+
+    healed = heal(models)
+
+    listed = {(t.name, t.type, t.reason) for t in healed.metrics.untouched}
+    assert listed == {
+        ("token_embd.weight", "Q4_0", "embedding"),
+        ("blk.0.attn_q.weight", "IQ3_S", "type"),
+    }
+    assert not changed(models.quant, healed.path) & {name for name, *_ in listed}
+
+
+def test_the_same_inputs_give_the_same_bytes_bound_to_the_base(make, heal):
+    models = make("qwen2moe")
+
+    first, second = heal(models), heal(models)
+
+    assert first.donor.read_bytes() == second.donor.read_bytes()
+    assert first.metrics == second.metrics
+    digest = hashlib.sha256(models.quant.read_bytes()).hexdigest()
+    assert read_header(first.donor).metadata[BASE_KEY] == digest
+
+
+def test_a_tensor_that_would_not_improve_is_kept(make, heal):
+    models = make()
+    again = SimpleNamespace(reference=models.reference, quant=heal(models).path)
+
+    with pytest.raises(Refused, match="could be improved"):
+        heal(again, method="scales", tensors="attn_q")
+
+
+def test_a_large_head_in_slabs_and_few_output_rows(make, heal, monkeypatch):
+    models = make()
+    monkeypatch.setattr(fitting, "SLAB", 64 * 50)
+    monkeypatch.setattr(memory, "_LOGITS", 1)
+    assert kld_ratio(models, heal(models)) < 0.7
+
+
+def test_channels_that_are_always_zero(make, heal, tmp_path):
+    def silence(data):
+        data.view(np.float32)[:40] = 0
+
+    name = "blk.0.ffn_norm.weight"
+    files = {role: edited(at, tmp_path / role, name, silence) for role, at in vars(make()).items()}
+    models = SimpleNamespace(**files)
+
+    assert kld_ratio(models, heal(models)) < 0.7
+
+
+def test_a_quantized_reference_is_labelled(make, heal):
+    models = SimpleNamespace(reference=make("llama", "Q8_0").quant, quant=make().quant)
+    assert heal(models).metrics.reference_quantized
+    assert not heal(make()).metrics.reference_quantized
+
+
+def test_progress_rises_to_its_total(make, text, tmp_path):
+    seen = []
+    paths = vars(make()) | {"text": text}
+    artifacts = {"quant": SimpleNamespace(sha256="0" * 64)}
+    job = Job(paths, artifacts, tmp_path / "out", tmp_path, 2, lambda *pair: seen.append(pair))
+
+    metrics = config(HealTensors).run(job)
+
+    assert len(seen) == len(metrics.tensors)
+    assert seen == sorted(set(seen)) and seen[-1][0] == seen[-1][1]
+
+
+@pytest.mark.parametrize("damaged", ["reference", "quant"])
+def test_nan_in_a_model_names_the_tensor(make, heal, tmp_path, damaged):
+    def poison(data):
+        data[:2].view(np.float16)[0] = np.nan
+
+    files = dict(vars(make()))
+    files[damaged] = edited(files[damaged], tmp_path / "bad.gguf", "blk.1.ffn_up.weight", poison)
+
+    with pytest.raises(StageFailed, match=r"blk\.1\.ffn_up\.weight are NaN"):
+        heal(SimpleNamespace(**files))
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"architecture": "qwen2"}, "it is llama, not qwen2"),
+        ({"layers": 3}, r"only one of them has blk\.2\."),
+        ({"feed_forward": 64}, "has the shape"),
+        ({"seed": 1}, "holds other values"),
+        ({"merges": ("x y",)}, "different vocabularies"),
+    ],
+)
+def test_the_wrong_reference_is_refused_before_any_step(make, tmp_path, other, cause):
+    reference = write_tiny_model(tmp_path / "other.gguf", **other)
+    with pytest.raises(BadInput, match=cause):
+        config().check({"quant": make().quant, "reference": reference})
+
+
+def test_swapped_models_are_refused(make):
+    with pytest.raises(BadInput, match="swapped"):
+        config().check({"quant": make().reference, "reference": make().quant})
+
+
+def test_a_quantized_tensor_that_is_not_multiplied_by_is_refused_by_name(make, heal, tmp_path):
+    models, name = make(), "blk.1.ffn_norm.weight"
+    tensors = read_tensors(models.quant)
+    packed = engine.quantize_chunk(8, dequantize(tensors[name]))
+    digest = hashlib.sha256(models.quant.read_bytes()).hexdigest()
+    with ReplacementWriter(tmp_path / "donor.gguf", digest) as writer:
+        writer.add(name, 8, tensors[name].shape, packed)
+    retype = Transplant(base="base", donor="donor", tensors=name)
+    odd = run_steps(retype, tmp_path, base=models.quant, donor=tmp_path / "donor.gguf")[1]["it"]
+
+    with pytest.raises(BadInput, match=rf"reads {name} through MUL "):
+        heal(SimpleNamespace(reference=models.reference, quant=odd))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"tensors": "ffn_sideways"}, "matches ffn_sideways"),
+        ({"tensors": "token_embd"}, "nothing to heal"),
+        ({"ctx": 2048}, "more than the 1024 tokens"),
+    ],
+)
+def test_settings_that_do_not_suit_the_model(make, heal, settings, cause):
+    with pytest.raises(BadInput, match=cause):
+        heal(make(), **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"tensors": "("}, "not a regular expression"),
+        ({"tokens": CTX - 1}, "1 to 128 windows"),
+        ({"tokens": 129 * CTX}, "1 to 128 windows"),
+    ],
+)
+def test_settings_that_suit_no_model(settings, cause):
+    with pytest.raises(ValidationError, match=cause):
+        config(**settings)
+
+
+def test_text_shorter_than_a_window_is_refused(make, heal, tmp_path):
+    with pytest.raises(BadInput, match="too short"):
+        heal(make(), text=write(tmp_path / "short.txt", "a few words"))
+
+
+def test_work_past_the_memory_limit_is_refused_with_a_count_that_fits(make, heal, monkeypatch):
+    limit = heal(make(), tokens=TOKENS // 2).metrics.estimated_memory
+    monkeypatch.setattr(run, "default_limits", lambda _: Limits(max_memory=limit))
+
+    with pytest.raises(BadInput, match=f"tokens = {TOKENS // 2} fits"):
+        heal(make())
