@@ -29,7 +29,7 @@ _ENGINE_NAMES: dict[tuple[tuple[str, ...], bool], str] = {
 """By the steps that split the text, and whether a word in the vocabulary skips the merges."""
 
 # llama.cpp calls this one list of merges "refact" and splits off digits for it, whether or not
-# tokenizer.json does. Granite 3 uses it, and its published GGUFs all carry that name.
+# tokenizer.json does. Granite 3 uses it, and must get the name that llama.cpp gives it.
 _REFACT_MERGES = "da302fc35c8c328471559ef6cba43496da6a050d2b7575ea633888611b2d0ac8"
 
 

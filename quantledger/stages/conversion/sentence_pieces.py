@@ -33,8 +33,9 @@ class SentencePieces(NamedTuple):
 
 def _fields(message: bytes) -> dict[int, list[Any]]:
     fields = defaultdict(list)
-    for field in UnknownFieldSet(Empty.FromString(message)):
-        fields[field.field_number].append(field.data)
+    found = UnknownFieldSet(Empty.FromString(message))
+    for index in range(len(found)):
+        fields[found[index].field_number].append(found[index].data)
     return fields
 
 
