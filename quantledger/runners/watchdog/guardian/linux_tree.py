@@ -24,11 +24,13 @@ class Stat:
 
     def __init__(self, pid: int) -> None:
         # The name, in brackets, may itself hold spaces and brackets.
-        fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split() or [b"-1"] * 20
+        fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split() or [b"-1"] * 22
         self.parent = int(fields[1])
         self.forked = bool(int(fields[6]) & PF_FORKNOEXEC)
         self.faults = int(fields[7])
         self.started = int(fields[19])
+        self.activity = fields[7], fields[9], fields[21]
+        """Faults and resident pages. While these stand still, so does its memory."""
 
 
 class Sharing:
@@ -73,6 +75,8 @@ class Tree(Processes):
         self._newest_pid = b""
         self._scanned_at = time.monotonic()
         self._sharing = Sharing()
+        self._activity: dict[int, object] = {}
+        self._memory = Memory()
 
     def prepare_child(self) -> None:
         """Between fork and exec. A last resort, should both guardian and quantledger be killed."""
@@ -86,10 +90,15 @@ class Tree(Processes):
         if newest_pid != self._newest_pid or now > self._scanned_at + RESCAN_SECONDS:
             self._newest_pid, self._scanned_at = newest_pid, now
             self._scan()
+        stats = {pid: stat for pid in list(self._members) if (stat := self._member(pid))}
+        activity: dict[int, object] = {pid: stat.activity for pid, stat in stats.items()}
+        if activity != self._activity:
+            self._activity, self._memory = activity, self._add_up(stats, limit)
+        return self._memory
+
+    def _add_up(self, stats: dict[int, Stat], limit: int) -> Memory:
         memory, shown, sharers = Memory(), {}, set()
-        for pid in list(self._members):
-            if not (stat := self._member(pid)):
-                continue
+        for pid, stat in stats.items():
             copied = stat.forked and stat.parent in self._members
             if copied and stat.faults < NEWBORN_FAULTS:
                 continue  # between vfork and exec, it shows all of its parent's memory

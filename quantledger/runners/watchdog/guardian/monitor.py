@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from .messages import Breach, Ceilings
     from .system import Host, Tree
 
-CALM_SECONDS = 0.05
+NEAR_SECONDS = 0.06
+FAR_SECONDS = 0.2
 GROWING_SECONDS = 0.005
 GROWTH_BYTES = 2 << 20
-# The machine is read as often as it takes to see a fall this fast reach the floor.
+# Readings come as often as it takes to see memory that goes this fast reach a limit.
 FASTEST_BYTES_PER_SECOND = 16 << 30
 HOST_SECONDS = 0.5
 SWAP_SECONDS = 1.0
@@ -56,9 +57,10 @@ class Monitor:
         self._available = self._available_before = host.available()
         self._critical = self._critical_before = host.critical()
         self._swapped, self._swapped_before = 0, host.swapped_out()
-        self._host_due, self._swap_due = CALM_SECONDS, SWAP_SECONDS
+        self._host_due, self._swap_due = NEAR_SECONDS, SWAP_SECONDS
         self._peak = Memory()
         self._growing = False
+        self._room = 0
         self._timeline = Timeline()
         self._began = time.monotonic()
         self._seconds = 0.0
@@ -70,13 +72,18 @@ class Monitor:
         self._growing = (
             max(memory.own - self._peak.own, memory.mapped - self._peak.mapped) > GROWTH_BYTES
         )
+        self._room = min(
+            self._ceilings["max_memory"] - memory.own,
+            self._available - self._ceilings["min_available"],
+        )
         self._raise_peak(memory)
         self._timeline.add((self._seconds, memory.own, memory.mapped, self._available))
         return self._judge(memory)
 
     def pause(self) -> float:
         """Short at first, for the sake of short-lived children, and while memory is climbing."""
-        pause = GROWING_SECONDS if self._growing else min(0.002 + self._seconds / 5, CALM_SECONDS)
+        calm = min(max(self._room / FASTEST_BYTES_PER_SECOND, NEAR_SECONDS), FAR_SECONDS)
+        pause = GROWING_SECONDS if self._growing else min(0.002 + self._seconds / 5, calm)
         return max(min(pause, self._ceilings["timeout"] - self._seconds), 0)
 
     def usage(self, cpu_seconds: float) -> dict[str, object]:
