@@ -14,6 +14,7 @@ from typing import TextIO
 from pydantic import BaseModel, ValidationError
 
 from quantledger.errors import BadInput
+from quantledger.schemas.explain import explain
 
 SINGLE_FILE_DOMAIN = "text"
 _BLOCK_CHARACTERS = 1 << 16
@@ -79,12 +80,6 @@ def domain_files(path: Path) -> dict[str, Path]:
     }
 
 
-def first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    place = ".".join(map(str, problem["loc"]))
-    return f"{place}: {problem['msg']}" if place else problem["msg"]
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
     try:
@@ -142,7 +137,7 @@ def _parse_record(line: str, place: str) -> _Record:
     try:
         record = _Record.model_validate_json(line)
     except ValidationError as error:
-        raise BadInput(f"{place}: {first_problem(error)}") from error
+        raise BadInput(f"{place}: {explain(error, _Record)}") from error
     if record.text is None and not record.messages:
         raise BadInput(f'{place} has neither "text" nor "messages"')
     return record

@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from quantledger.errors import BadInput
-from quantledger.formats.text import first_problem
 from quantledger.schemas.artifact import RelativePath
+from quantledger.schemas.explain import explain
 
 Tokens = NDArray[np.int32]
 
 MANIFEST = "manifest.json"
 _BLOCK_BYTES = 1 << 20
+_SMALL_FILE_BYTES = 1 << 21
+_WORD = re.compile(rb"[^\s,\[\]]+")
 
 
 class ManifestEntry(BaseModel):
@@ -36,7 +38,7 @@ def read_manifest(folder: Path) -> list[ManifestEntry]:
         )
     except ValidationError as error:
         raise BadInput(
-            f"{path} is not a list of {{name, n_prompt, n_gen}}: {first_problem(error)}"
+            f"{path} is not a list of {{name, n_prompt, n_gen}}: {explain(error, ManifestEntry)}"
         ) from error
     if not entries:
         raise BadInput(f"{path} lists nothing")
@@ -47,27 +49,33 @@ def read_manifest(folder: Path) -> list[ManifestEntry]:
 
 def read_ids(path: Path) -> Iterator[Tokens]:
     """The ids in a file, in chunks. Whitespace, commas and square brackets separate them."""
-    from quantledger.kernels.decimals import SEPARATORS, parse_ids  # numba is slow to load
-
     total = 0
     for text in _whole_numbers(path):
-        ids = np.empty(len(text) // 2 + 1, np.int32)
-        count = parse_ids(np.frombuffer(text, np.uint8), ids)
-        if count < 0:
-            words = re.findall(b"[^%s]+" % re.escape(SEPARATORS), text)
-            word = next(word for word in words if not _is_id(word))
-            raise BadInput(
-                f"{path} holds {word[:20].decode(errors='replace')!r}, which is not a token id. "
-                "If the file is text, name a tokenizer."
-            )
-        total += count
-        yield ids[:count]
+        # Loading the kernel takes longer than reading a small file word by word.
+        ids = _scanned(text) if path.stat().st_size > _SMALL_FILE_BYTES else None
+        if ids is None:
+            ids = np.array([_id(word, path) for word in _WORD.findall(text)], np.int32)
+        total += len(ids)
+        yield ids
     if not total:
         raise BadInput(f"{path} holds no token ids")
 
 
-def _is_id(word: bytes) -> bool:
-    return word.isdigit() and int(word.lstrip(b"0")[:11] or 0) < 2**31
+def _scanned(text: bytes) -> Tokens | None:
+    from quantledger.kernels.decimals import parse_ids
+
+    ids = np.empty(len(text) // 2 + 1, np.int32)
+    count = parse_ids(np.frombuffer(text, np.uint8), ids)
+    return ids[:count] if count >= 0 else None
+
+
+def _id(word: bytes, path: Path) -> int:
+    if word.isdigit() and (value := int(word.lstrip(b"0")[:11] or 0)) < 2**31:
+        return value
+    raise BadInput(
+        f"{path} holds {word[:20].decode(errors='replace')!r}, which is not a token id. "
+        "If the file is text, name a tokenizer."
+    )
 
 
 def _whole_numbers(path: Path) -> Iterator[bytes]:

@@ -4,15 +4,13 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-SEPARATORS = b" \t\n\r\v\f,[]"
-
 
 @njit(cache=True, nogil=True)
 def parse_ids(text: NDArray[np.uint8], ids: NDArray[np.int32]) -> int:
     """Write the ids in `text`, which ends in a separator, and return their count.
 
     `ids` needs room for one more than half of the bytes. The count is -1 if a byte is neither a
-    digit nor a separator, or a number does not fit in 31 bits.
+    digit nor a separator (whitespace, a comma or a square bracket), or a number exceeds 31 bits.
     """
     strange = False
     for index in range(text.size):

@@ -13,7 +13,7 @@ Positions = NDArray[np.int64]
 
 NOT_FOUND = -1
 _MULTIPLIER = 0x9E3779B97F4A7C15
-_FILTER_BITS_PER_SLOT = 4  # as a power of two
+_FILTER_BITS_PER_SLOT = 5  # as a power of two
 _LEAST_SLOT_BITS = 14
 
 
@@ -35,8 +35,9 @@ class NgramSet:
 
     def scan(self, stream: Tokens, position: int) -> int:
         """Note the n-grams in `stream`, which starts at `position`. Returns how many are new."""
-        table = (self._multiplier, self._shift, self._slots, self._filter)
-        return _scan(stream, position, self._tokens, self.n, *table, self._seen_at)
+        starts, hashes = _sift(stream, self.n, self._multiplier, self._shift, self._filter)
+        table = (self._tokens, self.n, self._slots, self._seen_at)
+        return _confirm(stream, position, starts, hashes >> self._shift, *table)
 
     def first_seen(self) -> Positions:
         """For each of `starts`, the position of its first occurrence, or `NOT_FOUND`."""
@@ -59,8 +60,11 @@ def _filter_bit(value: np.uint64, shift: np.uint64) -> tuple[np.uint64, np.uint6
 
 
 @njit(cache=True)
-def _find_slot(stream: Tokens, at: int, slot: int, tokens: Tokens, n: int, slots: Positions) -> int:
-    """From `slot` on, the one that holds the n-gram at `stream[at]`, or else the first free one."""
+def _find_slot(
+    stream: Tokens, at: int, home: np.int64, tokens: Tokens, n: int, slots: Positions
+) -> int:
+    """From `home` on, the slot with the n-gram at `stream[at]`, or else the first free one."""
+    slot = int(home)
     while slots[slot] != NOT_FOUND:
         same = 0
         while same < n and tokens[slots[slot] + same] == stream[at + same]:
@@ -86,36 +90,47 @@ def _insert(
         value = _hash(tokens[start : start + n], multiplier)
         word, mask = _filter_bit(value, shift)
         bits[word] |= mask
-        slot_of[index] = _find_slot(tokens, start, int(np.int64(value >> shift)), tokens, n, slots)
+        slot_of[index] = _find_slot(tokens, start, np.int64(value >> shift), tokens, n, slots)
         slots[slot_of[index]] = start
     return slot_of
 
 
 @njit(cache=True, nogil=True)
-def _scan(
-    stream: Tokens,
-    position: int,
-    tokens: Tokens,
-    n: int,
-    multiplier: np.uint64,
-    shift: np.uint64,
-    slots: Positions,
-    bits: NDArray[np.uint64],
-    seen_at: Positions,
-) -> int:
-    leaving_weight = _hash(np.ones(1, np.int32), multiplier)
-    for _ in range(n - 1):
+def _sift(
+    stream: Tokens, n: int, multiplier: np.uint64, shift: np.uint64, bits: NDArray[np.uint64]
+) -> tuple[Positions, NDArray[np.uint64]]:
+    """Where the n-grams start that pass the filter, and their hashes. It never branches on data."""
+    entering = stream[n - 1 :]
+    starts, values = np.empty(entering.size, np.int64), np.empty(entering.size, np.uint64)
+    leaving_weight = np.uint64(1)
+    for _ in range(n):
         leaving_weight *= multiplier
     value = _hash(stream[: n - 1], multiplier)
-    entering = stream[n - 1 :]
-    new = 0
-    for at in range(entering.size):
-        value = (value + np.uint64(entering[at])) * multiplier
+    passed = np.uint64(0)
+    for start in range(entering.size):
+        value = (value + np.uint64(entering[start])) * multiplier
+        starts[passed], values[passed] = start, value
         word, mask = _filter_bit(value, shift)
-        if bits[word] & mask:
-            slot = _find_slot(stream, at, int(np.int64(value >> shift)), tokens, n, slots)
-            if slots[slot] != NOT_FOUND and seen_at[slot] == NOT_FOUND:
-                seen_at[slot] = position + at
-                new += 1
-        value -= np.uint64(stream[at]) * leaving_weight
+        passed += np.uint64(bits[word] & mask != 0)
+        value -= np.uint64(stream[start]) * leaving_weight
+    return starts[:passed], values[:passed]
+
+
+@njit(cache=True, nogil=True)
+def _confirm(
+    stream: Tokens,
+    position: int,
+    starts: Positions,
+    homes: NDArray[np.uint64],
+    tokens: Tokens,
+    n: int,
+    slots: Positions,
+    seen_at: Positions,
+) -> int:
+    new = 0
+    for index, start in enumerate(starts):
+        slot = _find_slot(stream, start, np.int64(homes[index]), tokens, n, slots)
+        if slots[slot] != NOT_FOUND and seen_at[slot] == NOT_FOUND:
+            seen_at[slot] = position + start
+            new += 1
     return new

@@ -39,7 +39,7 @@ class Disjoint(CutsWindows):
         return steps
 
     def check(self, paths: Mapping[str, Path]) -> None:
-        if self.tokenizer in paths:
+        if self.tokenizer and self.tokenizer in paths:
             read_header(paths[self.tokenizer])
 
 

@@ -76,16 +76,17 @@ class Kld(CutsWindows):
         steps[reference] = ReferenceLogits(
             reference=self.reference, windows=windows, engine=self.engine
         )
-        variants = {f"@{label}": changes for label, changes in self.variants.items()}
+        engines = {"": self.engine}
+        engines |= {f"@{label}": self._engine_with(new) for label, new in self.variants.items()}
         scores = {}
         for candidate in self.candidates:
-            for label, changes in ({"": {}} | variants).items():
+            for label, engine in engines.items():
                 scores[candidate + label] = step = f"{name}/score/{candidate}{label}"
                 steps[step] = Score(
                     candidate=candidate,
                     reference_logits=reference,
                     windows=windows,
-                    engine=self._engine_with(changes),
+                    engine=engine,
                 )
         steps[name] = KldSummary(
             names=list(scores),

@@ -15,7 +15,7 @@ RECORDS = '{"text": "one\\ntwo", "url": 3}\n{"text": "日本語\u2028"}\n'
 
 
 def contents(path):
-    return [(found.name, found.domain, "".join(found.blocks())) for found in read_documents(path)]
+    return [(found.name, found.domain, found.text) for found in read_documents(path)]
 
 
 @pytest.mark.parametrize("clean", ["one\n\n\n\n\ntwo\n", RECORDS])
@@ -82,17 +82,22 @@ def test_a_missing_file_and_an_empty_folder_are_refused(tmp_path):
     ids=st.lists(st.integers(0, 2**31 - 1), min_size=1),
     separator=st.sampled_from([" ", "\r\n", ", ", "\t\n\n", "]\n["]),
     ends=st.sampled_from([("", ""), ("\ufeff[", "]\n")]),
+    small=st.sampled_from([0, 1 << 20]),
 )
-def test_ids_survive_any_separator_and_block_boundary(tmp_path_factory, ids, separator, ends):
+def test_ids_survive_any_separator_and_block_boundary(
+    tmp_path_factory, ids, separator, ends, small
+):
     path = tmp_path_factory.getbasetemp() / "ids"
     write(path, ends[0] + separator.join(map(str, ids)) + ends[1])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(token_ids, "_BLOCK_BYTES", 13)
+        patch.setattr(token_ids, "_SMALL_FILE_BYTES", small)
         assert np.concatenate(list(read_ids(path))).tolist() == ids
 
 
 @pytest.mark.parametrize("word", ["word", "-1", "1.5", "2147483648", str(2**64 + 5)])
-def test_what_is_not_an_id_is_named(tmp_path, word):
+def test_what_is_not_an_id_is_named(tmp_path, monkeypatch, word):
+    monkeypatch.setattr(token_ids, "_SMALL_FILE_BYTES", 0)
     with pytest.raises(BadInput, match=f"'{word}', which is not a token id"):
         list(read_ids(write(tmp_path / "ids", f"1 2 {word} 3")))
 

@@ -106,7 +106,7 @@ def test_text_read_in_blocks_gives_the_tokens_of_the_whole(tokenizer, block):
 @pytest.mark.parametrize(
     "template",
     [
-        CHAT_TEMPLATE,
+        CHAT_TEMPLATE + "{{ strftime_now('%Y') }}",
         "{{ bos_token }}" + CHAT_TEMPLATE.replace("message.content", "message.content | trim"),
         CHAT_TEMPLATE.replace("\n{{", "\n{% if loop.last %}<think></think>{% endif %}{{"),
     ],
@@ -136,7 +136,7 @@ def test_a_reply_longer_than_a_window_is_scored_once_in_parts(cut, tmp_path, tok
         (None, CHAT, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", CHAT, "roles must alternate"),
         ("{% if %}", CHAT, "unusable"),
-        ("{{ messages[0].content }}", CHAT, "leaves out message 2"),
+        ("{{ messages[0].content }}", CHAT, "does not show each reply"),
         (CHAT_TEMPLATE, CHAT[:1], "no assistant message"),
     ],
 )

@@ -1,6 +1,8 @@
 """Chat messages as tokens, through the template in the model's own file."""
 
 import json
+from collections.abc import Iterator
+from datetime import datetime
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from quantledger.runners.engine import Tokenizer
 
 _PLACEHOLDER = "\ue000reply\ue001"
+_MARKER_CHARACTERS = 16
+_TODAY = datetime(2025, 1, 1)  # for templates that print it; the tokens must not change by the day
 
 
 def _reject(message: str) -> NoReturn:
@@ -28,14 +32,14 @@ class ChatFormat:
         metadata = read_header(tokenizer.path).metadata
         if "tokenizer.chat_template" not in metadata:
             raise BadInput(f"{tokenizer.path} has no chat template, so it cannot read messages")
-        # No strftime_now: templates then fall back to a fixed date, and the tokens stay the same.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **options)
         environment.globals["raise_exception"] = _reject
+        environment.globals["strftime_now"] = _TODAY.strftime
         self._markers = {
-            f"{role}_token": tokenizer.piece(metadata[key]).decode(errors="replace")
+            f"{role}_token": self._spelling(metadata[key])
             for role in ("bos", "eos")
             if (key := f"tokenizer.ggml.{role}_token_id") in metadata
         }
@@ -47,16 +51,8 @@ class ChatFormat:
     def encode(self, messages: list[Message], place: str) -> tuple[Tokens, list[range]]:
         """The tokens, and where each reply lies in them, with the marker that ends it."""
         text = self._render(messages, place)
-        replies = [
-            self._locate(messages, index, text, place)
-            for index, message in enumerate(messages)
-            if message.role == "assistant" and message.content.strip()
-        ]
         tokens = self._tokenizer.encode(text)
-        turns = [
-            range(self._tokens_in(text[:start], tokens), self._turn_end(text[:end], tokens))
-            for start, end in replies
-        ]
+        turns = list(self._in_tokens(self._replies(messages, text, place), text, tokens))
         bos = self._tokenizer.bos
         if bos is not None and tokens[:1].tolist() != [bos]:
             tokens = np.insert(tokens, 0, bos)
@@ -73,34 +69,44 @@ class ChatFormat:
         except (TemplateError, TypeError) as error:
             raise BadInput(f"{place}: the model's chat template refuses it: {error}") from error
 
-    def _locate(
-        self, messages: list[Message], index: int, text: str, place: str
-    ) -> tuple[int, int]:
-        """The characters of one reply: those that change when it is replaced.
+    def _replies(self, messages: list[Message], text: str, place: str) -> Iterator[slice]:
+        """The characters of each reply: what lies between the parts that stay when it is replaced.
 
-        Rendering the chat up to the reply would not do: templates treat the last turn specially.
+        Rendering the chat up to a reply would not do: templates treat the last turn specially.
         """
-        replaced = list(messages)
-        replaced[index] = Message(role="assistant", content=_PLACEHOLDER)
-        before, found, after = self._render(replaced, place).partition(_PLACEHOLDER)
-        if not found:
-            raise BadInput(f"{place}: the model's chat template leaves out message {index + 1}")
-        return _shared_start(_code_points(before), _code_points(text)), len(text) - _shared_start(
-            _code_points(after)[::-1], _code_points(text)[::-1]
-        )
+        replies = [message.content.strip() for message in messages if message.role == "assistant"]
+        blank = Message(role="assistant", content=_PLACEHOLDER)
+        blanked = [blank if message.role == "assistant" else message for message in messages]
+        frames = self._render(blanked, place).split(_PLACEHOLDER)
+        if len(frames) != len(replies) + 1:
+            raise BadInput(f"{place}: the model's chat template does not show each reply once")
+        end = 0
+        for reply, before, after in zip(replies, frames, frames[1:], strict=False):
+            start = end + _shared_start(before, text[end : end + len(before)])
+            verbatim = _shared_start(reply, text[start : start + len(reply)])
+            end = text.find(after[:_MARKER_CHARACTERS], start + verbatim) if after else len(text)
+            if end < 0:
+                raise BadInput(f"{place}: the end of a reply cannot be found in the chat template")
+            if reply:
+                yield slice(start, end)
 
-    def _tokens_in(self, prefix: str, tokens: Tokens) -> int:
-        return _shared_start(self._tokenizer.encode(prefix), tokens)
+    def _in_tokens(self, replies: Iterator[slice], text: str, tokens: Tokens) -> Iterator[range]:
+        encode = self._tokenizer.encode
+        character = token = 0  # of the latest marker, where tokenizing can start afresh
+        for reply in replies:
+            first, end = (
+                token + _shared_start(encode(text[character:stop]), tokens[token:])
+                for stop in (reply.start, reply.stop)
+            )
+            closed = end < len(tokens) and self._tokenizer.ends_turn(int(tokens[end]))
+            if closed and text.startswith(self._spelling(int(tokens[end])), reply.stop):
+                character, token = reply.stop, end
+            yield range(first, end + closed)
 
-    def _turn_end(self, prefix: str, tokens: Tokens) -> int:
-        end = self._tokens_in(prefix, tokens)
-        return end + (end < len(tokens) and self._tokenizer.ends_turn(int(tokens[end])))
+    def _spelling(self, token: int) -> str:
+        return self._tokenizer.piece(token).decode(errors="replace")
 
 
-def _code_points(text: str) -> Tokens:
-    return np.frombuffer(text.encode("utf-32-le"), np.int32)
-
-
-def _shared_start(one: Tokens, other: Tokens) -> int:
-    length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())
+def _shared_start(one: str | Tokens, other: str | Tokens) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

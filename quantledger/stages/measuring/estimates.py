@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quantledger.formats.scores import TokenScores
 from quantledger.formats.windows import Window
@@ -29,8 +30,8 @@ def window_sums(candidates: Iterable[TokenScores], windows: list[Window]) -> Flo
     starts = np.cumsum([0, *(len(window.predicted) for window in windows[:-1])])
     sums = []
     for scores in candidates:
-        columns = [np.ones_like(scores.kld), scores.kld, scores.reference_loss]
-        columns += [scores.candidate_loss, scores.top1 * 1.0, scores.top5 * 1.0]
+        columns: list[ArrayLike] = [np.ones_like(scores.kld), scores.kld, scores.reference_loss]
+        columns += [scores.candidate_loss, scores.top1, scores.top5]
         columns += [scores.delta_p, scores.delta_p**2]
         sums.append(np.add.reduceat(np.stack(columns, axis=1), starts))
     return np.stack(sums, axis=1)

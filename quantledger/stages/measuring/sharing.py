@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -59,18 +60,25 @@ def find_overlap(
 
 
 def _stream(calibration: Iterable[TokenDocument], sets: list[NgramSet], n: int) -> _Matched:
+    """Each chunk is scanned while the next is read."""
+
+    def scan(tokens: Tokens, position: int) -> int:
+        return sum(ngrams.scan(tokens, position) for ngrams in sets)
+
     matched = _Matched()
-    for document in calibration:
-        start, new = matched.stream_length, 0
-        carried: Tokens = np.empty(0, np.int32)
-        for chunk in document.chunks:
-            tokens = np.concatenate([carried, chunk])
-            new += sum(ngrams.scan(tokens, matched.stream_length - len(carried)) for ngrams in sets)
-            matched.stream_length += len(chunk)
-            carried = tokens[max(len(tokens) - n + 1, 0) :]
-        if new:
-            matched.starts.append(start)
-            matched.names.append(document.name)
+    with ThreadPoolExecutor(1) as scanner:
+        for document in calibration:
+            start, new, scanning = matched.stream_length, 0, None
+            carried: Tokens = np.empty(0, np.int32)
+            for chunk in document.chunks:
+                tokens = np.concatenate([carried, chunk])
+                new += scanning.result() if scanning else 0
+                scanning = scanner.submit(scan, tokens, matched.stream_length - len(carried))
+                matched.stream_length += len(chunk)
+                carried = tokens[max(len(tokens) - n + 1, 0) :]
+            if new + (scanning.result() if scanning else 0):
+                matched.starts.append(start)
+                matched.names.append(document.name)
     return matched
 
 

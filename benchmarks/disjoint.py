@@ -1,0 +1,77 @@
+"""`quantledger disjoint` on token ids against Python sets. Targets: 30 times the rate, under 1 GB.
+
+The command is timed whole: start-up, hashing its inputs, parsing and searching. The sets are given
+ids that are already parsed.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+N, VOCABULARY, CHUNK = 16, 248_320, 1_000_000
+TARGET = 30
+
+
+def write_ids(file, ids):
+    file.write(" ".join(map(str, ids.tolist())) + "\n")
+
+
+def set_rate(calibration, evaluation):
+    """With the set on the evaluation side, which is the faster way round."""
+
+    def ngrams(ids):
+        return (tuple(ids[start : start + N]) for start in range(len(ids) - N + 1))
+
+    wanted = set(ngrams(evaluation))
+    start = time.perf_counter()
+    wanted.intersection(ngrams(calibration))
+    return len(calibration) / (time.perf_counter() - start)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--millions", type=int, default=100, help="of calibration ids")
+    parser.add_argument("--evaluation", type=int, default=100_000, help="ids")
+    options = parser.parse_args()
+
+    generator = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        calibration, evaluation = Path(folder, "calibration.txt"), Path(folder, "evaluation.txt")
+        with calibration.open("w") as file:
+            for _ in range(options.millions):
+                # Log-uniform, so that low ids are common and their lengths vary, as in real text.
+                chunk = (VOCABULARY ** generator.random(CHUNK)).astype(np.int32)
+                write_ids(file, chunk)
+        held_out = (VOCABULARY ** generator.random(options.evaluation)).astype(np.int32)
+        held_out[-N:] = chunk[-N:]
+        with evaluation.open("w") as file:
+            write_ids(file, held_out)
+
+        command = [Path(sys.executable).with_name("quantledger"), "disjoint", calibration]
+        command += [evaluation, "--workspace", Path(folder, "workspace")]
+        start = time.perf_counter()
+        done = subprocess.run(command, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+    printed = done.stdout + done.stderr
+    if done.returncode != 1 or str(options.millions * CHUNK - N) not in printed.replace(",", ""):
+        sys.exit(f"The one planted overlap was not reported:\n{printed}")
+
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    ours, sets = options.millions * CHUNK / seconds, set_rate(chunk.tolist(), held_out.tolist())
+    print(f"Python sets           {sets / 1e6:6.1f} million ids/s")
+    print(f"quantledger disjoint  {ours / 1e6:6.1f} million ids/s, {seconds:.2f} s")
+    print(
+        f"{ours / sets:.0f} times the rate (target {TARGET}); largest process {peak / 1e6:.0f} MB"
+    )
+    return int(ours < TARGET * sets or peak >= 1e9)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
