@@ -26,6 +26,7 @@ def stamp(status: os.stat_result) -> tuple[str, str]:
 
 class Cache:
     def __init__(self, path: Path | None) -> None:
+        self._known: dict[tuple[str, str], str] = {}
         try:
             self._database = self._open(path)
         except QuantledgerError:
@@ -44,11 +45,16 @@ class Cache:
         return database
 
     def digests(self, statuses: Iterable[os.stat_result]) -> list[str | None]:
-        query = "SELECT sha256 FROM digests WHERE inode = ? AND stamp = ?"
-        with self._database.transaction() as connection:
-            return [connection.exec_driver_sql(query, stamp(each)).scalar() for each in statuses]
+        stamps = [stamp(status) for status in statuses]
+        if unasked := [each for each in stamps if each not in self._known]:
+            query = "SELECT sha256 FROM digests WHERE inode = ? AND stamp = ?"
+            with self._database.transaction() as connection:
+                found = {each: connection.exec_driver_sql(query, each).scalar() for each in unasked}
+            self._known.update({each: sha256 for each, sha256 in found.items() if sha256})
+        return [self._known.get(each) for each in stamps]
 
     def keep_digests(self, hashed: Mapping[Path, tuple[os.stat_result, str]]) -> None:
+        self._known.update({stamp(status): sha256 for status, sha256 in hashed.values()})
         rows = [(*stamp(status), sha256, bytes(path)) for path, (status, sha256) in hashed.items()]
         if rows:
             with suppress(QuantledgerError), self._database.transaction(write=True) as connection:

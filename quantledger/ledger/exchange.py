@@ -43,11 +43,19 @@ def export_records(ledger: Ledger, destination: Path) -> int:
     return count
 
 
+def is_export(path: Path) -> bool:
+    try:
+        return next(read_export(path), None) is not None
+    except (BadInput, Refused):
+        return False
+
+
 def import_records(ledger: Ledger, source: Path, origin: str, note: Attempt) -> int:
     """Add the records that are new, all or none, and `note` to say so. Return how many."""
     with ledger.database.transaction(write=True) as connection:
         numbers = {
-            row.hash: row.number for row in connection.execute(select(records.c["hash", "number"]))
+            row.hash: row.number
+            for row in connection.execute(select(records.c.hash, records.c.number))
         }
         numbers[NO_PREVIOUS] = 0
         heads: set[str] = set()

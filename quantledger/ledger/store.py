@@ -112,7 +112,8 @@ class Ledger:
 
 def extend_chain(connection: Connection, attempt: Attempt) -> Entry:
     head = _head(connection) or Head(number=0, hash=NO_PREVIOUS)
-    fields = attempt.model_dump(mode="json") | {"number": head.number + 1, "previous": head.hash}
+    fields = attempt.model_dump(mode="json")
+    fields.update(number=head.number + 1, previous=head.hash)
     record = Record.model_validate(fields | {"hash": hash_of(fields)})
     insert_record(connection, record, origin=None)
     return Entry(record=record)
@@ -141,8 +142,9 @@ def index_columns(record: Record) -> dict[str, Any]:
 def mentioned(record: Record) -> set[tuple[str, bool]]:
     """Each digest, and whether the record produced it."""
     read = {(artifact.sha256, False) for artifact in record.inputs.values()}
-    written = [[artifact, *artifact.members] for artifact in record.outputs.values()]
-    return read | {(file.sha256, True) for files in written for file in files}
+    outputs = record.outputs.values()
+    written = [each.sha256 for each in outputs] + [m.sha256 for o in outputs for m in o.members]
+    return read | {(sha256, True) for sha256 in written}
 
 
 def intact(row: Row[Any]) -> Record | None:

@@ -50,7 +50,9 @@ class Artifact(Model):
     layout: Layout = "file"
     members: list[Member] = []
     source: str | None = None
-    """For a download, the hub address with its resolved revision."""
+    """Its hub address, if it was downloaded, or was deleted here after it was published."""
+    revision: str | None = None
+    """The commit that the address led to."""
 
     def files(self, at: str | None = None) -> list[Member]:
         """Each file under its full path, if the artifact lay `at` another path."""

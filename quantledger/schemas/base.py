@@ -15,6 +15,6 @@ def as_list(value: object) -> object:
 
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
-Strings = Annotated[list[str], BeforeValidator(as_list)]
+Strings = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
 """A list that may be typed as one bare string."""
 JsonObject = dict[str, JsonValue]

@@ -1,5 +1,6 @@
 """What a plan may demand, and the verdicts on it."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, StringConstraints, model_validator
@@ -102,5 +103,20 @@ class Verdict(Model):
     causes: list[Cause] = []
 
 
-def all_accepted(verdicts: list[Verdict]) -> bool:
-    return all(verdict.outcome != "failed" for verdict in verdicts)
+class Check(Model):
+    """One line of what `gate` or `verify` found."""
+
+    name: str
+    outcome: Literal["passed", "failed", "overridden", "unchecked"]
+    details: list[str]
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> "Check":
+        override = [f"Overridden: {verdict.override}"] if verdict.override else []
+        labels = [f"{label.subject}: {label.text}" for label in verdict.labels]
+        details = [*verdict.reasons, *override, *labels]
+        return cls(name=verdict.gate, outcome=verdict.outcome, details=details)
+
+
+def all_accepted(results: Iterable[Verdict | Check]) -> bool:
+    return all(result.outcome != "failed" for result in results)

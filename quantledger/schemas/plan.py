@@ -1,7 +1,7 @@
 """A plan as users write it."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
@@ -30,12 +30,14 @@ def _is_name(name: str) -> str:
 
 
 def _calibration(value: object) -> object:
-    return value if value == "unknown" else [] if value == "none" else as_list(value)
+    return [] if value == "none" else as_list(value)
 
 
-Size = Annotated[int, BeforeValidator(parse_size)]
+Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=int | str)]
 Name = Annotated[str, AfterValidator(_is_name)]
-Calibration = Annotated[list[str] | Literal["unknown"] | None, BeforeValidator(_calibration)]
+Calibration = Annotated[
+    list[str] | None, BeforeValidator(_calibration, json_schema_input_type=list[str] | str)
+]
 
 
 class FileTable(Model):
@@ -54,7 +56,7 @@ def _table(value: object) -> object:
     return {"path": value} if isinstance(value, str) else value
 
 
-FileSpec = Annotated[FileTable, BeforeValidator(_table)]
+FileSpec = Annotated[FileTable, BeforeValidator(_table, json_schema_input_type=FileTable | str)]
 
 
 class LimitsTable(Model):

@@ -1,10 +1,10 @@
 """A plan as the gates and a receipt see it: resolved into steps, with nothing local in it."""
 
-from typing import Literal
-
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject, Model
 from quantledger.schemas.gates import Gate
+
+UNKNOWN = "unknown"
 
 
 class Link(Model):
@@ -35,8 +35,8 @@ class Provenance(Model):
     """What the plan says of a file that quantledger did not see being made."""
 
     derived_from: list[str] = []
-    calibration: list[str] | Literal["unknown"] | None = None
-    """None if the plan does not say."""
+    calibration: list[str] | None = None
+    """Names of artifacts, and UNKNOWN for any other data. None if the plan does not say."""
 
 
 class Protocol(Model):

@@ -5,16 +5,21 @@ numba, gguf and the engine inside `run`, never at the top.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
 
 from quantledger.schemas.artifact import Artifact, Relation
 from quantledger.schemas.base import JsonObject, Model
 from quantledger.schemas.protocol import Link
+from quantledger.schemas.resources import Limits
 
 Progress = Callable[[float, float], None]
 """Called with (done, total), in any unit that is proportional to time."""
+
+
+def _unheard(done: float, total: float) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,8 @@ class Job:
     """Where to write. Side files go beside it, as this name plus their suffix."""
     scratch: Path
     threads: int
-    progress: Progress
+    progress: Progress = _unheard
+    limits: Limits = field(default_factory=Limits)
 
 
 class Ancestry(Protocol):
@@ -65,6 +71,10 @@ class Stage(Model):
         """Do the work, in a watched child process, and return the metrics."""
         raise NotImplementedError(f"{self.kind} runs only as its steps")
 
+    def sides_from(self) -> str | None:
+        """The input whose side files it copies to its output."""
+        return None
+
     def program(self) -> str | None:
         """The outside program that it runs, as shown to someone who is asked to allow it."""
         return None
@@ -72,13 +82,13 @@ class Stage(Model):
     def links(self) -> dict[str, Link]:
         """What it reads, by role."""
         links = {}
-        for field, relation in self.relations().items():
-            value = getattr(self, field)
+        for key, relation in self.relations().items():
+            value = getattr(self, key)
             if isinstance(value, str):
-                links[field] = Link(source=value, relation=relation)
+                links[key] = Link(source=value, relation=relation)
             elif value:
                 for index, name in value.items() if isinstance(value, dict) else enumerate(value):
-                    links[f"{field}[{index}]"] = Link(source=name, relation=relation)
+                    links[f"{key}[{index}]"] = Link(source=name, relation=relation)
         return links
 
     @classmethod
@@ -86,7 +96,7 @@ class Stage(Model):
         """The fields that name artifacts."""
         return {
             name: note
-            for name, field in cls.model_fields.items()
-            for note in field.metadata
+            for name, info in cls.model_fields.items()
+            for note in info.metadata
             if isinstance(note, Relation)
         }

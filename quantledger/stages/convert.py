@@ -54,6 +54,9 @@ class Convert(Stage):
     python: str = "python3"
     """The interpreter for `converter`."""
 
+    def program(self) -> str | None:
+        return self.converter and f'{self.python} on the input "{self.converter}"'
+
     def check(self, paths: Mapping[str, Path]) -> None:
         source = paths.get(self.source)
         if source is None or source.is_dir():

@@ -32,7 +32,6 @@ class SampleText(Stage):
     kind = "sample-text"
     version = 1
     suffix = ""
-    private = True
     uses_engine = True
     sampled_domains: ClassVar[int] = len(DOMAINS)
 

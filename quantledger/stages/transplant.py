@@ -56,6 +56,9 @@ class Transplant(Stage):
                 raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
         return patterns
 
+    def sides_from(self) -> str:
+        return self.base
+
     def check(self, paths: Mapping[str, Path]) -> None:
         if self.base in paths:
             self._read_base(paths[self.base])

@@ -1,0 +1,3 @@
+from quantledger.cli.main import main
+
+main()

@@ -1,0 +1,185 @@
+"""log, show, why, gc, and the commands under `ledger`."""
+
+import sys
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from quantledger.cli.options import AsJson, WorkspacePath
+from quantledger.errors import BadInput
+
+app = typer.Typer()
+ledger_app = typer.Typer(no_args_is_help=True, help="Check the ledger, or merge it with others.")
+app.add_typer(ledger_app, name="ledger")
+
+
+@app.command()
+def log(
+    stage: Annotated[str | None, Option(help="Only this stage's records.")] = None,
+    limit: Annotated[int, Option("--limit", "-n", min=0, help="0 shows them all.")] = 50,
+    workspace: WorkspacePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the newest records, failed attempts too."""
+    from quantledger.cli import records, terminal
+
+    with records.existing(workspace) as opened:
+        entries = list(islice(opened.ledger.history(stage), limit or None))
+    if as_json:
+        terminal.emit({"records": [records.document(entry) for entry in entries]})
+    else:
+        terminal.table(records.log_table(entries))
+
+
+@app.command()
+def show(
+    label: Annotated[
+        str, Argument(metavar="ID", help="A record's number, or the start of its hash.")
+    ],
+    workspace: WorkspacePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show one record."""
+    from quantledger.cli import records, terminal
+
+    with records.existing(workspace) as opened:
+        entry = opened.ledger.find(label)
+    if as_json:
+        terminal.emit(records.document(entry))
+    else:
+        records.show(entry, opened.logs)
+
+
+@app.command()
+def why(file: Path, workspace: WorkspacePath = None, as_json: AsJson = False) -> None:
+    """Draw a file's lineage. It is found by its digest, whatever its name."""
+    from quantledger.cli import records, terminal
+    from quantledger.pipeline.history import story
+
+    with records.existing(workspace) as opened:
+        lines, readers = story(file, opened)
+    if as_json:
+        lineage = [
+            {
+                "depth": line.depth,
+                "role": line.role,
+                "path": line.artifact.path,
+                "sha256": line.artifact.sha256,
+                "made_by": line.made_by and records.document(line.made_by),
+            }
+            for line in lines
+        ]
+        terminal.emit({"lineage": lineage, "read_by": [entry.label for entry in readers]})
+    else:
+        records.draw(lines, readers)
+
+
+@app.command()
+def gc(
+    yes: Annotated[bool, Option("--yes", "-y", help="Remove without asking.")] = False,
+    workspace: WorkspacePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Free caches and superseded results inside the workspace. Records stay."""
+    from quantledger.cli import records, terminal
+    from quantledger.pipeline.gc import collect, find_garbage
+    from quantledger.reports.text import Table, size
+
+    with records.existing(workspace) as opened:
+        garbage = find_garbage(opened)
+        total = sum(each.size for each in garbage)
+        if not as_json:
+            rows = [[size(each.size), each.what, terminal.near(each.path)] for each in garbage]
+            terminal.table(Table(["Size", "What", "Where"], rows))
+        ask = bool(garbage) and not as_json and sys.stdin.isatty()
+        removed = yes or (ask and typer.confirm(f"Remove these {size(total)}?"))
+        if removed:
+            collect(garbage, opened)
+    if as_json:
+        terminal.emit(
+            {"removed": removed, "bytes": total, "entries": [vars(each) for each in garbage]}
+        )
+    elif removed or not garbage:
+        terminal.say(f"Freed {size(total)}.")
+    else:
+        terminal.say(f"Nothing was removed. With --yes, this frees {size(total)}.")
+
+
+@ledger_app.command()
+def check(
+    receipts: Annotated[
+        list[Path] | None,
+        Argument(metavar="[RECEIPT]...", help="Earlier receipts, which show a rewritten history."),
+    ] = None,
+    workspace: WorkspacePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find any edited, removed, reordered or inserted record."""
+    from quantledger.cli import records, terminal
+    from quantledger.ledger import integrity
+    from quantledger.pipeline.verify import sound_receipt
+    from quantledger.pipeline.workspace import Workspace
+
+    earlier = [sound_receipt(path).predicate for path in receipts or ()]
+    # Against a receipt, a ledger that is gone altogether is a cut tail like any other.
+    with (
+        Workspace.open(workspace, Path.cwd()) if earlier else records.existing(workspace) as opened
+    ):
+        found = integrity.check(opened.ledger, earlier)
+    if as_json:
+        terminal.emit({"passed": not found.problems} | vars(found))
+    else:
+        for problem in found.problems:
+            terminal.mark("failed", problem)
+        if not found.problems:
+            terminal.mark("passed", f"All {found.records:,} records are intact and in order.")
+    raise typer.Exit(1 if found.problems else 0)
+
+
+@ledger_app.command()
+def export(
+    output: Annotated[Path, Option("--output", "-o", help="A JSON Lines file.")],
+    workspace: WorkspacePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write every record to a file, for `ledger import` on another machine."""
+    from quantledger.cli import records, terminal
+    from quantledger.ledger.exchange import export_records, is_export
+    from quantledger.pipeline.receipts import require_ours
+
+    require_ours(output, is_export)
+    with records.existing(workspace) as opened:
+        count = export_records(opened.ledger, output)
+    if as_json:
+        terminal.emit({"exported": count, "path": output})
+    else:
+        terminal.say(f"Wrote {count:,} records to {output}.")
+
+
+@ledger_app.command("import")
+def import_command(
+    file: Path,
+    origin: Annotated[
+        str | None, Option(help="A name for that ledger; by default the file's.")
+    ] = None,
+    workspace: WorkspacePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Merge in records from another ledger. Those that are already here are skipped."""
+    from quantledger.cli import terminal
+    from quantledger.ledger.exchange import IMPORT_KIND, import_records
+    from quantledger.pipeline.notes import note
+    from quantledger.pipeline.workspace import Workspace
+
+    if not file.is_file():
+        raise BadInput(f"{file} is not a file.")
+    origin = origin or file.stem
+    with Workspace.open(workspace, Path.cwd(), create=True) as opened:
+        count = import_records(opened.ledger, file, origin, note(IMPORT_KIND, {}, Path.cwd()))
+    if as_json:
+        terminal.emit({"imported": count, "origin": origin})
+    else:
+        terminal.say(f'Imported {count:,} new records from "{origin}".')

@@ -1,0 +1,95 @@
+"""The entry point. Commands import what they need when they run, so that each starts quickly."""
+
+import gc
+import json
+import signal
+import sys
+from itertools import takewhile
+from typing import Annotated, NoReturn
+
+import typer
+
+from quantledger import __version__
+from quantledger.cli import (
+    ledger_commands,
+    measure_commands,
+    model_commands,
+    plan_commands,
+    receipt_commands,
+)
+from quantledger.errors import BadInput, QuantledgerError, from_os_error
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for module in (plan_commands, model_commands, measure_commands, receipt_commands, ledger_commands):
+    app.add_typer(module.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"quantledger {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show it.")
+    ] = False,
+) -> None:
+    """Quantize, heal and measure GGUF models, with receipts that anyone can check.
+
+    Exit status: 0 passed, 1 a check said no, 2 bad input, 3 a stage failed.
+    """
+
+
+def _spread_calibration(arguments: list[str]) -> list[str]:
+    """`heal --calibration a b` means `--calibration a --calibration b`, which click can parse."""
+    if arguments[:1] not in (["heal"], ["quantize"]) or (
+        arguments[1:2] and arguments[1][:1] == "-"
+    ):
+        return arguments
+    spread: list[str] = []
+    for argument in arguments:
+        if spread[-2:-1] == ["--calibration"] and not argument.startswith("-"):
+            spread.append("--calibration")
+        spread.append(argument)
+    return spread
+
+
+def _fail(message: str, status: int, *, shown: bool = False) -> NoReturn:
+    from quantledger.cli import terminal
+
+    if "--json" in takewhile(lambda argument: argument != "--", sys.argv):
+        typer.echo(json.dumps({"error": message, "exit_status": status}, indent=2))
+    if not shown:
+        terminal.complain(message)
+    sys.exit(status)
+
+
+def main() -> NoReturn:
+    # Imports make many objects and no garbage; collecting less often saves a tenth of start-up.
+    gc.set_threshold(100_000)
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, signal.default_int_handler)
+    try:
+        status = app(_spread_calibration(sys.argv[1:]), "quantledger", standalone_mode=False)
+    except (QuantledgerError, OSError) as raised:
+        error = from_os_error(raised) if isinstance(raised, OSError) else raised
+        _fail(str(error), error.exit_status)
+    except typer.Abort:
+        status = INTERRUPTED
+    except typer.TyperException as misuse:
+        misuse.show()  # type: ignore[attr-defined]
+        _fail(misuse.format_message(), BadInput.exit_status, shown=True)
+    if status == INTERRUPTED:
+        _fail("Interrupted. Earlier outputs are as they were.", INTERRUPTED)
+    gc.freeze()  # or the interpreter walks every object once more on its way out
+    sys.exit(status or 0)

@@ -1,0 +1,154 @@
+"""Gates on figures. A sampled figure is judged by the worse end of its interval."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from quantledger.gates.audit import Audit, Finding, NoEvidence, typed
+from quantledger.gates.binding import SUMMARY_KIND
+from quantledger.gates.evidence import EVIDENCE_KIND, IMPORTED
+from quantledger.schemas.explain import suggest
+from quantledger.schemas.gates import (
+    ImprovesGate,
+    Label,
+    NoRegressionGate,
+    PairedGate,
+    ThresholdGate,
+)
+from quantledger.schemas.metrics import (
+    HIGHER_IS_BETTER,
+    Comparison,
+    Figures,
+    Interval,
+    KldMetrics,
+    Pair,
+)
+
+_NO_INTERVAL = "has no interval to judge it by: there are too few windows, or it never has one."
+
+
+def split_metric(metric: str, stages: Collection[str]) -> tuple[str, str]:
+    """Into a stage's name, which may hold dots, and a path in its metrics."""
+    stage = metric
+    while "." in stage:
+        stage = stage.rpartition(".")[0]
+        if stage in stages:
+            return stage, metric[len(stage) + 1 :]
+    choices = [name for name in stages if "/" not in name]
+    hint = suggest(stage, choices)
+    raise NoEvidence(f'"{metric}" is not a stage\'s name, a dot and one of its metrics.{hint}')
+
+
+def dig(value: Any, path: str) -> Any:
+    """Follow dotted keys and list indices. None if the path leads nowhere."""
+    if isinstance(value, dict) and path in value:
+        return value[path]
+    for part in path.split("."):
+        if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+            value = value[int(part)]
+        else:
+            value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def threshold(audit: Audit, gate: ThresholdGate) -> Finding:
+    finding = Finding()
+    stage, path = split_metric(gate.metric, audit.steps)
+    record = audit.fresh_record(stage)
+    if record.kind == SUMMARY_KIND:
+        readings = list(_sampled(typed(KldMetrics, record.metrics, stage), gate, path))
+    elif gate.candidate or gate.domain:
+        raise NoEvidence(f'"{stage}" has no candidates and no domains.')
+    else:
+        value = _number(dig(record.metrics, path), gate.metric, record.metrics)
+        readings = [(f"{gate.metric} is {value:.6g}", Interval(low=value, high=value))]
+    if record.kind == EVIDENCE_KIND:
+        finding.labels.append(Label(subject=stage, text=IMPORTED))
+    for reading, span in readings:
+        if gate.min is not None:
+            finding.expect(span.low >= gate.min, f"{reading}; the least allowed is {gate.min:g}.")
+        if gate.max is not None:
+            finding.expect(span.high <= gate.max, f"{reading}; the most allowed is {gate.max:g}.")
+    return finding
+
+
+def _number(value: object, name: str, known: Collection[str]) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        last = name.rpartition(".")[2]
+        hint = "" if last in known else suggest(last, known)
+        raise NoEvidence(f"{name} is missing, void or not a number.{hint}")
+    return value
+
+
+def _sampled(found: KldMetrics, gate: ThresholdGate, path: str) -> Iterator[tuple[str, Interval]]:
+    candidates = [each for each in found.candidates if gate.candidate in (None, each.name)]
+    if not candidates:
+        hint = suggest(gate.candidate or "", [each.name for each in found.candidates])
+        raise NoEvidence(f'{gate.metric} has no candidate "{gate.candidate}".{hint}')
+    for candidate in candidates:
+        figures: Figures | None = candidate.domains.get(gate.domain) if gate.domain else candidate
+        if figures is None:
+            hint = suggest(gate.domain or "", candidate.domains)
+            raise NoEvidence(f'{gate.metric} has no domain "{gate.domain}".{hint}')
+        values = figures.model_dump(exclude={"name", "domains", "per_window", "intervals"})
+        value = _number(values.get(path), gate.metric, values)
+        name = f'{gate.metric} of "{candidate.name}"' + (
+            f" in {gate.domain}" if gate.domain else ""
+        )
+        if path in ("windows", "tokens"):
+            yield f"{name} is {value}", Interval(low=value, high=value)
+        elif path in figures.intervals:
+            yield f"{name} is {value:.4g} {_show(figures.intervals[path])}", figures.intervals[path]
+        else:
+            raise NoEvidence(f"{name} {_NO_INTERVAL}")
+
+
+def improves(audit: Audit, gate: ImprovesGate) -> Finding:
+    finding = Finding()
+    pair, metric = _pair(audit, gate)
+    comparison = pair.metrics[metric]
+    worst, statement = _worst_loss(comparison, gate, metric, "")
+    side = "above" if metric in HIGHER_IS_BETTER else "below"
+    finding.expect(worst < 0, f"{statement}; all of the interval must be {side} 0.")
+    if gate.max_ratio is not None:
+        if comparison.ratio_interval is None or metric in HIGHER_IS_BETTER:
+            raise NoEvidence(f"{gate.metric} has no ratio that `max_ratio` could bound.")
+        finding.expect(
+            comparison.ratio_interval.high <= gate.max_ratio,
+            f"The ratio is {comparison.ratio or 0:.3g} {_show(comparison.ratio_interval)};"
+            f" the most allowed is {gate.max_ratio:g}.",
+        )
+    return finding
+
+
+def no_regression(audit: Audit, gate: NoRegressionGate) -> Finding:
+    finding = Finding()
+    pair, metric = _pair(audit, gate)
+    for domain, comparisons in sorted(pair.domains.items()):
+        worst, statement = _worst_loss(comparisons.get(metric), gate, metric, f" in {domain}")
+        finding.expect(worst <= gate.margin, f"{statement}; it may be worse by {gate.margin:g}.")
+    return finding
+
+
+def _pair(audit: Audit, gate: PairedGate) -> tuple[Pair, str]:
+    stage, metric = split_metric(gate.metric, audit.steps)
+    for pair in typed(KldMetrics, audit.fresh_record(stage).metrics, stage).pairs:
+        if (pair.candidate, pair.baseline) == (gate.candidate, gate.baseline):
+            if metric not in pair.metrics:
+                raise NoEvidence(f"{gate.metric} is not compared.{suggest(metric, pair.metrics)}")
+            return pair, metric
+    raise NoEvidence(f'"{stage}" does not compare "{gate.candidate}" with "{gate.baseline}".')
+
+
+def _worst_loss(
+    comparison: Comparison | None, gate: PairedGate, metric: str, where: str
+) -> tuple[float, str]:
+    """How much worse than the baseline the candidate may be, within the interval."""
+    name = f'{gate.metric}{where}, "{gate.candidate}" minus "{gate.baseline}",'
+    if comparison is None or (span := comparison.difference_interval) is None:
+        raise NoEvidence(f"{name} {_NO_INTERVAL}")
+    worst = -span.low if metric in HIGHER_IS_BETTER else span.high
+    return worst, f"{name} is {comparison.difference:.4g} {_show(span)}"
+
+
+def _show(span: Interval) -> str:
+    return f"[{span.low:.4g}, {span.high:.4g}]"

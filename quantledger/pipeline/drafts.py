@@ -1,0 +1,89 @@
+"""Turns each stage table of a plan into a stage, with the files that it reads and writes."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from quantledger.errors import BadInput
+from quantledger.gates.lineage import Lineage
+from quantledger.pipeline.plan import validated
+from quantledger.schemas.base import Model, as_list
+from quantledger.schemas.plan import Calibration, FileSpec, FileTable, StageTable
+from quantledger.stages.base import Stage
+from quantledger.stages.command import Command
+from quantledger.stages.registry import find_kind
+
+OUTPUT_ROLE = "output"
+
+
+@dataclass
+class Draft:
+    stage: Stage
+    outputs: dict[str, FileTable]
+    """By role. Empty if it writes nothing, or nothing outside the workspace."""
+    calibration: list[str] | None = None
+    """What a command says that it calibrates on."""
+    arguments: dict[str, str] = field(default_factory=dict)
+    """For a command: by role, the artifacts that its arguments name."""
+
+
+class _CommandFiles(Model):
+    """The keys of a command that describe its files and do not change its work."""
+
+    outputs: list[FileSpec] = []
+    calibration: Calibration = None
+
+
+def draft(name: str, table: StageTable, out: str) -> Draft:
+    within = f"stages.{name}"
+    try:
+        kind = find_kind(table.kind)
+    except BadInput as error:
+        raise BadInput(f"{within}: {error}") from None
+    if kind is Command:
+        return _draft_command(table, within)
+    stage = validated(kind, table.config, within)
+    last = stage.steps(name, Lineage([], {}))[name]
+    if last.suffix is None or last.private:
+        if table.output:
+            raise BadInput(f"{within}: a {table.kind} stage has no `output` file.")
+        return Draft(stage, {})
+    return Draft(stage, {OUTPUT_ROLE: table.output or FileTable(path=f"{out}/{name}{last.suffix}")})
+
+
+def _draft_command(table: StageTable, within: str) -> Draft:
+    if table.output:
+        raise BadInput(f'{within}: unknown key "output". Did you mean "outputs"?')
+    config = dict(table.config)
+    if isinstance(config.get("argv"), str):
+        raise BadInput(f'{within}.argv: no shell runs it, so give a list: ["program", "argument"].')
+    described = {
+        "outputs": as_list(config.pop("outputs", [])),
+        "calibration": config.pop("calibration", None),
+    }
+    files = validated(_CommandFiles, described, within)
+    command = validated(Command, config, within)
+    edits = {os.path.normpath(path): source for path, source in command.edits.items()}
+    outputs = {path: FileTable(path=path) for path in edits}
+    outputs |= {os.path.normpath(output.path): output for output in files.outputs}
+    update = {"outputs": sorted(outputs), "edits": edits, "inputs": sorted(set(command.inputs))}
+    return Draft(command.model_copy(update=update), outputs, files.calibration)
+
+
+def argument_paths(command: Command, root: Path) -> Iterator[tuple[str, Path]]:
+    """Each thing in a command line that could be a path, under the role that it would have."""
+    for index, argument in enumerate(command.argv):
+        # A bare program name is looked up in PATH, and belongs to the environment.
+        if argument and (index or "/" in argument):
+            yield f"argv[{index}]", root / argument
+            if value := argument.partition("=")[2]:
+                yield f"argv[{index}]=", root / value
+    for variable, value in command.env.items():
+        if value:
+            yield f"env[{variable}]", root / value
+
+
+def owner(path: Path, owners: Mapping[Path, str]) -> str | None:
+    """The artifact that is this real path, or is a folder that holds it."""
+    return next((owners[place] for place in (path, *path.parents) if place in owners), None)

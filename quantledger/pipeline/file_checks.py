@@ -1,0 +1,91 @@
+"""Compares the files that a receipt names with those in a folder, or on the hub."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from quantledger.errors import BadInput
+from quantledger.ledger.hashing import hash_files
+from quantledger.pipeline import hub
+from quantledger.schemas.gates import Check
+
+_NAMES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Wanted:
+    path: str
+    sha256: str
+    size: int | None
+    released: bool
+
+    @property
+    def places(self) -> list[str]:
+        """A release file is often downloaded by itself, without the folders above it."""
+        return [self.path, PurePosixPath(self.path).name] if self.released else [self.path]
+
+
+def check_files(wanted: list[Wanted], where: str) -> Check:
+    if where.startswith(hub.SCHEME):
+        address = hub.Address.parse(where)
+        below = f"{address.path}/" if address.path else ""
+        on_hub = hub.hub_digests(address).items()
+        digests = {
+            path.removeprefix(below): sha256 for path, sha256 in on_hub if path.startswith(below)
+        }
+        method = f"by the sha256 values that the hub states for {where}; nothing was downloaded"
+    else:
+        digests, method = folder_digests(wanted, Path(where)), "hashed again from their bytes"
+
+    by_digest = {sha256: path for path, sha256 in digests.items()}
+    faults, matched, renamed, unchecked = [], [], [], []
+    for file in wanted:
+        place = next((place for place in file.places if place in digests), None)
+        found = digests[place] if place else None
+        if found == file.sha256:
+            matched.append(file.path)
+        elif found is not None:
+            faults.append(f"{place} is sha256:{found}, and should be sha256:{file.sha256}.")
+        elif place is None and file.released and file.sha256 in by_digest:
+            matched.append(file.path)
+            renamed.append(f"{file.path} was found as {by_digest[file.sha256]}.")
+        elif file.released:
+            why = "its digest cannot be had there" if place else f"it is not in {where}"
+            faults.append(f"The release file {file.path} could not be checked: {why}.")
+        else:
+            unchecked.append(file.path)
+    if not matched and not faults:
+        faults.append(f"None of its files is in {where}.")
+    details = [*faults, f"Matching, {method}: {_listed(matched) or 'none'}.", *renamed]
+    if unchecked:
+        details.append(f"Not there, so not checked: {_listed(unchecked)}.")
+    return Check(name="files", outcome="failed" if faults else "passed", details=details)
+
+
+def folder_digests(wanted: list[Wanted], folder: Path) -> dict[str, str | None]:
+    """Without the cache. A link that leaves the folder is not followed, and has no digest."""
+    if not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder.")
+    folder = folder.resolve()
+    # The hub's cache keeps a snapshot's bytes beside it, behind links.
+    boundary = folder.parents[2] if folder.match("models--*/snapshots/*") else folder
+    names = set()
+    for file in wanted:
+        present = [place for place in file.places if os.path.isfile(folder / place)]  # noqa: PTH113
+        if file.released and not present:
+            present = [
+                path.name
+                for path in folder.iterdir()
+                if path.is_file() and path.stat().st_size == file.size
+            ]
+            names.update(present)
+        names.update(present[:1])
+    inside = [name for name in names if (folder / name).resolve().is_relative_to(boundary)]
+    digests = hash_files(folder / name for name in inside)
+    return {name: digests.get(folder / name) for name in sorted(names)}
+
+
+def _listed(paths: list[str]) -> str:
+    unique = list(dict.fromkeys(paths))
+    more = f" and {len(unique) - _NAMES_SHOWN} more" if len(unique) > _NAMES_SHOWN else ""
+    return ", ".join(unique[:_NAMES_SHOWN]) + more

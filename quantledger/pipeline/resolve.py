@@ -1,0 +1,347 @@
+"""Resolves a plan into ordered steps. Every mistake in it is caught here, before anything runs."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from quantledger.errors import BadInput
+from quantledger.gates.audit import NoEvidence
+from quantledger.gates.binding import SUMMARY_KIND
+from quantledger.gates.disjoint import OVERLAP_KIND
+from quantledger.gates.figures import split_metric
+from quantledger.gates.judge import UNCONDITIONAL
+from quantledger.gates.lineage import Lineage
+from quantledger.ledger.redact import Redactor
+from quantledger.pipeline import hub
+from quantledger.pipeline.drafts import OUTPUT_ROLE, Draft, argument_paths, draft, owner
+from quantledger.pipeline.locations import Location
+from quantledger.pipeline.plan import Plan, read_plan_file, validated
+from quantledger.schemas.artifact import Relation
+from quantledger.schemas.explain import suggest
+from quantledger.schemas.gates import CompleteGate, DisjointGate, Gate, ReleaseGate
+from quantledger.schemas.plan import FileTable, PlanFile
+from quantledger.schemas.protocol import UNKNOWN, Link, Protocol, Provenance, Step
+from quantledger.schemas.resources import Limits
+from quantledger.stages.base import Stage
+from quantledger.stages.command import Command
+
+_NOT_CONSUMING = (Relation.CANDIDATE, Relation.SUBJECT)
+
+
+def load_plan(path: Path) -> Plan:
+    document = read_plan_file(path)
+    try:
+        return resolve(document, path.parent, protected=[path])
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def resolve(document: Mapping[str, Any], root: Path, protected: Iterable[Path] = ()) -> Plan:
+    """`document` is a plan as TOML would give it. No output may take a `protected` path."""
+    return _Resolver(validated(PlanFile, document), root.resolve()).plan(protected)
+
+
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+class _Resolver:
+    def __init__(self, written: PlanFile, root: Path) -> None:
+        self.written, self.root = written, root
+        self.redactor = Redactor(root)
+        self.inputs: dict[str, Location] = {}
+        self.downloads: dict[str, FileTable] = {}
+        self.outputs: dict[str, Location] = {}
+        self.tables: dict[str, FileTable] = {}
+        self.declared: dict[str, Provenance] = {}
+        self.made_by: dict[str, str] = {}
+        self.drafts = {
+            name: draft(name, table, written.out) for name, table in written.stages.items()
+        }
+        self.output_names = {name: self._name_outputs(name) for name in self.drafts}
+
+    def plan(self, protected: Iterable[Path]) -> Plan:
+        for name, table in self.written.inputs.items():
+            if name in self.drafts or name == UNKNOWN:
+                raise BadInput(f'inputs.{name}: the name "{name}" is taken.')
+            self._add_input(name, table)
+        self._link_arguments(self._claim_outputs(protected))
+        self._declare_provenance()
+        steps, stages = self._expand()
+        protocol = Protocol(
+            steps=steps,
+            declared=self.declared,
+            gates=self._gates(steps),
+            release=self._release(steps),
+        )
+        published = {
+            name: t.published for name in self.outputs if (t := self.tables[name]).published
+        }
+        return Plan(
+            root=self.root,
+            protocol=protocol,
+            written={name: each.stage for name, each in self.drafts.items()},
+            stages=stages,
+            inputs=self.inputs,
+            downloads=self.downloads,
+            outputs=self.outputs,
+            published={name: hub.Address.parse(str(text)).text for name, text in published.items()},
+            limits=Limits(**dict(self.written.limits)),
+            out=self.root / self.written.out,
+        )
+
+    def _add_input(self, name: str, table: FileTable) -> None:
+        self.tables[name] = table
+        if table.path.startswith(hub.SCHEME):
+            hub.Address.parse(table.path)
+            self.downloads[name] = table
+        else:
+            self.inputs[name] = Location.of(table, self.root)
+
+    def _name_outputs(self, stage: str) -> dict[str, str]:
+        """From role to artifact name: the stage's own name, or `stage:path` if it has several."""
+        names = {}
+        for role, table in (outputs := self.drafts[stage].outputs).items():
+            role = self.redactor.text(role)
+            names[role] = name = stage if len(outputs) == 1 else f"{stage}:{role}"
+            self.tables[name], self.made_by[name] = table, stage
+            self.outputs[name] = Location.of(table, self.root)
+        return names
+
+    def _claim_outputs(self, protected: Iterable[Path]) -> dict[Path, str]:
+        """Refuse outputs that lie on, in or around an input or each other. Return their owners."""
+        taken = {real(path): "the plan" for path in protected}
+        for name, location in self.inputs.items():
+            taken |= dict.fromkeys(map(real, location.parts()), f'the input "{name}"')
+        holders = {folder: what for path, what in taken.items() for folder in path.parents}
+        holders |= dict.fromkeys([self.root, *self.root.parents], "the project folder")
+        owners = {}
+        for name, location in self.outputs.items():
+            for path in map(real, location.parts()):
+                if clash := owner(path, taken) or holders.get(path):
+                    raise BadInput(
+                        f'The output {location.shown} of "{name}" would overwrite {clash}.'
+                    )
+                if ".quantledger" in path.parts[len(self.root.parts) :]:
+                    raise BadInput(
+                        f'The output {location.shown} of "{name}" lies in the workspace.'
+                    )
+                taken[path], owners[path] = f'the output of "{name}"', name
+                holders |= dict.fromkeys(path.parents, taken[path])
+        return owners
+
+    def _link_arguments(self, owners: Mapping[Path, str]) -> None:
+        """An argument that names a file is an input, declared or not."""
+        named = {real(location.path): name for name, location in self.inputs.items()}
+        for stage, each in self.drafts.items():
+            if not isinstance(each.stage, Command):
+                continue
+            for role, path in argument_paths(each.stage, self.root):
+                if made := owner(real(path), owners):
+                    if self.made_by[made] != stage:
+                        each.arguments[role] = made
+                elif os.path.isfile(path):  # noqa: PTH113, which raises on a long argument
+                    each.arguments[role] = named.get(real(path)) or self._add_unnamed(path)
+
+    def _add_unnamed(self, path: Path) -> str:
+        name = self.redactor.text(str(path))
+        self._add_input(name, FileTable(path=str(path)))
+        return name
+
+    def _artifacts(self, name: str, where: str, *, several: bool = False) -> list[str]:
+        """What a name in the plan stands for."""
+        if name in self.tables:
+            return [name]
+        if name not in self.drafts:
+            hint = suggest(name, [*self.written.inputs, *self.drafts])
+            raise BadInput(f'{where}: no input or stage is called "{name}".{hint}')
+        outputs = list(self.output_names[name].values())
+        if not outputs:
+            raise BadInput(f'{where}: the stage "{name}" has no output.')
+        if not several:
+            raise BadInput(f'{where}: "{name}" has several outputs; name one of {outputs}.')
+        return outputs
+
+    def _named_or_paths(self, entries: Iterable[str], where: str) -> list[str]:
+        names = []
+        for entry in entries:
+            if entry == UNKNOWN:
+                names.append(entry)
+            elif entry in self.tables or entry in self.drafts or not (self.root / entry).exists():
+                names += self._artifacts(entry, where, several=True)
+            else:
+                names.append(self._add_unnamed(self.root / entry))
+        return names
+
+    def _declare_provenance(self) -> None:
+        """Every model that we do not make ourselves gets an entry, so that its silence shows."""
+        used_as_model = {
+            link.source
+            for each in self.drafts.values()
+            if not isinstance(each.stage, Command)
+            for link in each.stage.links().values()
+            if link.relation in (Relation.WEIGHTS, Relation.CANDIDATE)
+        }
+        for name, table in list(self.tables.items()):
+            maker = self.drafts[self.made_by[name]] if name in self.made_by else None
+            calibration = table.calibration
+            if maker is None:
+                foreign = name in used_as_model or table.path.lower().endswith(".gguf")
+            elif foreign := isinstance(maker.stage, Command):
+                calibration = maker.calibration if calibration is None else calibration
+            elif calibration is None:
+                calibration = [] if table.derived_from else None
+            if foreign or table.derived_from or calibration is not None:
+                self.declared[name] = Provenance(
+                    derived_from=self._named_or_paths(table.derived_from, f"{name}.derived_from"),
+                    calibration=calibration
+                    and self._named_or_paths(calibration, f"{name}.calibration"),
+                )
+
+    def _links(self, name: str, each: Draft) -> dict[str, Link]:
+        where = f"stages.{name}"
+        if not isinstance(each.stage, Command):
+            for role, link in each.stage.links().items():
+                self._artifacts(link.source, f"{where}.{role}")
+            return each.stage.links()
+        calibration = self._named_or_paths(each.calibration or [], f"{where}.calibration")
+        for source in each.stage.edits.values():
+            self._artifacts(source, f"{where}.edits")
+        read = [
+            artifact
+            for source in each.stage.inputs
+            for artifact in self._artifacts(source, f"{where}.inputs", several=True)
+        ]
+        known = {*read, *each.arguments.values(), UNKNOWN}
+        read += [source for source in calibration if source not in known]
+        each.stage = each.stage.model_copy(update={"inputs": read})
+        sources = {role: link.source for role, link in each.stage.links().items()} | each.arguments
+        return {
+            self.redactor.text(role): Link(
+                source=source,
+                relation=Relation.CALIBRATION if source in calibration else Relation.WEIGHTS,
+            )
+            for role, source in sources.items()
+        }
+
+    def _expand(self) -> tuple[list[Step], dict[str, Stage]]:
+        links = {name: self._links(name, each) for name, each in self.drafts.items()}
+        lineage = Lineage([], self.declared)
+        steps, stages = {}, {}
+        needs = {name: self._makers(reads.values()) for name, reads in links.items()}
+        for name in _ordered(needs):
+            for step_name, stage in self.drafts[name].stage.steps(name, lineage).items():
+                reads = links[name] if isinstance(stage, Command) else stage.links()
+                stages[step_name] = stage
+                steps[step_name] = step = self._step(step_name, stage, reads)
+                lineage.add(step)
+            self._inherit_sides(name, stages[name])
+        producers = {name: step.name for name, step in lineage.producer.items()}
+        needs = {
+            name: [
+                producers[link.source] for link in step.inputs.values() if link.source in producers
+            ]
+            for name, step in steps.items()
+        }
+        # Overlap is quick to find, and best known before hours of work on the wrong text.
+        first = [name for name, step in steps.items() if step.kind == OVERLAP_KIND]
+        return [steps[name] for name in _ordered(needs, first)], stages
+
+    def _makers(self, links: Iterable[Link]) -> list[str]:
+        """The stages behind these artifacts, through what is declared of them too."""
+        declared = Lineage([], self.declared)
+        names = [name for link in links for name in declared.line(link.source)]
+        return [self.made_by[name] for name in names if name in self.made_by]
+
+    def _step(self, name: str, stage: Stage, links: dict[str, Link]) -> Step:
+        naming = set(stage.relations())
+        outputs = self.output_names.get(name)
+        return Step(
+            name=name,
+            kind=stage.kind,
+            version=stage.version,
+            config=self.redactor.value(stage.model_dump(mode="json", exclude=naming)),
+            chosen=self.redactor.value(
+                stage.model_dump(mode="json", exclude=naming, exclude_defaults=True)
+            ),
+            names=self.redactor.value(stage.model_dump(mode="json", include=naming)),
+            inputs=links,
+            outputs=outputs or ({} if stage.suffix is None else {OUTPUT_ROLE: name}),
+            private=not outputs,
+        )
+
+    def _inherit_sides(self, name: str, stage: Stage) -> None:
+        copies = (
+            {OUTPUT_ROLE: stage.sides_from()} if not isinstance(stage, Command) else stage.edits
+        )
+        for role, source in copies.items():
+            output = self.output_names[name].get(self.redactor.text(role))
+            if output and source in self.tables:
+                side = (
+                    self.outputs[source].side
+                    if source in self.outputs
+                    else self.tables[source].side
+                )
+                merged = dict.fromkeys([*self.outputs[output].side, *side])
+                self.outputs[output] = replace(self.outputs[output], side=tuple(merged))
+
+    def _release(self, steps: list[Step]) -> list[str]:
+        if self.written.release is not None:
+            named = self.written.release
+            return [a for name in named for a in self._artifacts(name, "release", several=True)]
+        links = [link for step in steps for link in step.inputs.values()]
+        consumed = {link.source for link in links if link.relation not in _NOT_CONSUMING}
+        examined = [link.source for link in links if link.relation in _NOT_CONSUMING]
+        return [name for name in dict.fromkeys([*self.outputs, *examined]) if name not in consumed]
+
+    def _gates(self, steps: list[Step]) -> dict[str, Gate]:
+        by_name = {step.name: step for step in steps}
+        gates = {}
+        for name, gate in self.written.gates.items():
+            if name in UNCONDITIONAL or (name == "disjoint") != isinstance(gate, DisjointGate):
+                raise BadInput(
+                    f"gates.{name}: fresh and bound take no options, and those of disjoint"
+                    " go under [gates.disjoint]."
+                )
+            if complaint := next(_gate_mistakes(gate, by_name), None):
+                raise BadInput(f"gates.{name}: {complaint}")
+            reason = gate.override and self.redactor.text(gate.override)
+            gates[name] = gate.model_copy(update={"override": reason})
+        return gates
+
+
+def _gate_mistakes(gate: Gate, steps: Mapping[str, Step]) -> Iterator[str]:
+    if isinstance(gate, CompleteGate | ReleaseGate):
+        for name in gate.evidence:
+            if name not in steps:
+                yield f'no stage is called "{name}".{suggest(name, steps)}'
+    elif not isinstance(gate, DisjointGate):
+        try:
+            step = steps[split_metric(gate.metric, steps)[0]]
+        except NoEvidence as lack:
+            yield str(lack)
+            return
+        measured = step.config.get("names") if step.kind == SUMMARY_KIND else None
+        for model in (gate.candidate, getattr(gate, "baseline", None)):
+            if model and isinstance(measured, list) and model not in measured:
+                hint = suggest(model, map(str, measured))
+                yield f'"{step.name}" has no candidate "{model}".{hint}'
+
+
+def _ordered(needs: Mapping[str, Collection[str]], first: Iterable[str] = ()) -> list[str]:
+    """Each after all that it needs, and otherwise as written."""
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        raise BadInput(f"These stages form a cycle: {' → '.join(error.args[1])}.") from None
+    ordered: dict[str, None] = {}
+    pending = [*first, *needs][::-1]
+    while pending:
+        if waiting := [name for name in needs[pending[-1]] if name not in ordered]:
+            pending += waiting[::-1]
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)

@@ -1,0 +1,143 @@
+"""Checks a receipt with no ledger, no engine and no network. It never executes anything."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantledger.errors import BadInput, Refused
+from quantledger.gates import consistency
+from quantledger.ledger.keys import digest_of_members, hash_of, key_of, recipe_of
+from quantledger.pipeline import receipts
+from quantledger.pipeline.file_checks import Wanted, check_files
+from quantledger.schemas.gates import Check, all_accepted
+from quantledger.schemas.protocol import Protocol
+from quantledger.schemas.receipt import AuditPredicate, Receipt, SignedFiles
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the verifier brings from outside the receipt."""
+
+    key: Path | None = None
+    artifacts: str | None = None
+    """A folder, or an `hf://` address."""
+    plan: Protocol | None = None
+
+
+@dataclass(frozen=True)
+class Verification:
+    checks: list[Check]
+    """Of the receipt itself."""
+    gates: list[Check]
+    receipt: Receipt | None
+
+    @property
+    def passed(self) -> bool:
+        return all_accepted(self.checks + self.gates)
+
+
+def verify(path: Path, demands: Demands) -> Verification:
+    try:
+        sealed = receipts.unseal(path)
+        statement = receipts.open_statement(sealed.payload)
+    except Refused as refusal:
+        return Verification([_check("content", [str(refusal)], "")], [], None)
+    if isinstance(statement, SignedFiles):
+        return _verify_signed_files(path, sealed, statement, demands)
+
+    predicate = statement.predicate
+    checks = [
+        _check("content", _content_faults(statement), "It follows the schema and its own digest."),
+        _check(
+            "chain",
+            [*_record_faults(predicate), *consistency.chain_faults(predicate)],
+            f"Its {len(predicate.records)} records match their hashes, keys and neighbours.",
+        ),
+        _check("links", consistency.link_faults(predicate), "Outputs and inputs link up as shown."),
+        _check(
+            "verdicts", consistency.verdict_faults(predicate), "Judged again, they are the same."
+        ),
+        _signature(sealed, demands.key),
+    ]
+    if demands.plan is not None:
+        faults = consistency.plan_faults(predicate.protocol, demands.plan)
+        checks.append(_check("plan", faults, "Its gates and stages are the plan's."))
+    if demands.artifacts is None:
+        checks.append(_unchecked("files", "No file was checked; give --artifacts DIR."))
+    else:
+        checks.append(check_files(list(_wanted(predicate)), demands.artifacts))
+    return Verification(checks, [Check.of(verdict) for verdict in predicate.verdicts], statement)
+
+
+def sound_receipt(path: Path) -> Receipt:
+    """A receipt that agrees with itself, whatever its verdicts are."""
+    found = verify(path, Demands())
+    for check in found.checks:
+        if check.outcome == "failed":
+            raise Refused(f"{path} fails its check of {check.name}. {check.details[0]}")
+    if found.receipt is None:
+        raise BadInput(f"{path} is a detached signature, not a receipt.")
+    return found.receipt
+
+
+def _verify_signed_files(
+    path: Path, sealed: receipts.Sealed, statement: SignedFiles, demands: Demands
+) -> Verification:
+    if demands.key is None or demands.plan is not None:
+        raise BadInput(f"{path} is a detached signature: check it with --key, and with no --plan.")
+    wanted = [Wanted(each.name, each.digest.sha256, None, True) for each in statement.subject]
+    files = check_files(wanted, demands.artifacts or str(path.parent))
+    return Verification([_signature(sealed, demands.key), files], [], None)
+
+
+def _content_faults(receipt: Receipt) -> Iterator[str]:
+    predicate = receipt.predicate
+    expected = receipts.subjects(predicate.protocol, predicate.artifacts)
+    if [(s.name, s.digest.sha256) for s in receipt.subject] != [
+        (f.name, f.sha256) for f in expected
+    ]:
+        yield "Its subjects are not its release files."
+    for name, artifact in predicate.artifacts.items():
+        if artifact.layout != "file" and digest_of_members(artifact.members) != artifact.sha256:
+            yield f'The files of "{name}" do not add up to its digest.'
+
+
+def _record_faults(predicate: AuditPredicate) -> Iterator[str]:
+    for record in predicate.records:
+        if hash_of(record.as_stored()) != record.hash:
+            yield f"Record {record.number} was edited."
+        elif key_of(recipe_of(record, record.inputs), record.environment.identity) != record.key:
+            yield f"The key of record {record.number} is not that of its config and inputs."
+
+
+def _signature(sealed: receipts.Sealed, key: Path | None) -> Check:
+    if key is None:
+        state = "It is signed" if sealed.signatures else "It is not signed"
+        return _unchecked(
+            "signature", f"{state}, and authorship was not checked; give --key NAME.pub."
+        )
+    from quantledger.ledger.signing import require_signature
+
+    try:
+        key_id = require_signature(sealed.payload, sealed.signatures, key)
+    except Refused as refusal:
+        return _check("signature", [str(refusal)], "")
+    return _check("signature", [], f"Signed with the key in {key} ({key_id[:16]}).")
+
+
+def _wanted(predicate: AuditPredicate) -> Iterator[Wanted]:
+    steps = predicate.protocol.steps
+    private = {name for step in steps if step.private for name in step.outputs.values()}
+    for name, artifact in predicate.artifacts.items():
+        released = name in predicate.protocol.release
+        if released or name not in private:
+            yield from (Wanted(f.name, f.sha256, f.size, released) for f in artifact.files())
+
+
+def _check(name: str, faults: Iterable[str], otherwise: str) -> Check:
+    found = list(faults)
+    return Check(name=name, outcome="failed" if found else "passed", details=found or [otherwise])
+
+
+def _unchecked(name: str, detail: str) -> Check:
+    return Check(name=name, outcome="unchecked", details=[detail])
