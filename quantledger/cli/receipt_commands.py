@@ -188,8 +188,8 @@ def reproduce(
 
     recorded = Audit.of_receipt(sound_receipt(receipt).predicate)
     stages = again.recorded_stages(recorded)
-    programs = {name: program for name, stage in stages.items() if (program := stage.program())}
-    for name, program in programs.items():
+    programs = [(name, program) for name, stage in stages.items() for program in stage.programs()]
+    for name, program in programs:
         terminal.say(f"{name} runs: {program}", err=True)
     question = "These would run with all of your rights. Run them?"
     if programs and not yes and not (sys.stdin.isatty() and typer.confirm(question, err=True)):

@@ -115,6 +115,9 @@ def _changed_members(recorded: Artifact, now: Artifact) -> str:
 
 
 def _environment(step: Step, recorded: Identity, now: Identity) -> Iterator[Cause]:
+    if recorded.hardware != now.hardware:
+        message = "it was timed on other hardware"
+        yield _cause(step, "hardware", "hardware", message, recorded.hardware, now.hardware)
     builds = [side.engine.model_dump() if side.engine else {} for side in (recorded, now)]
     tables: list[tuple[CauseKind, str, Mapping[str, str], Mapping[str, str]]] = [
         ("engine", "the engine's {} changed", builds[0], builds[1]),

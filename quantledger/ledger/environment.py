@@ -26,6 +26,11 @@ def default_threads() -> int:
     return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
 
 
+def describe_hardware() -> str:
+    gib = round(psutil.virtual_memory().total / 2**30)
+    return f"{_cpu_name()}, {default_threads()} cores, {gib} GiB"
+
+
 def capture(
     root: Path, identity: Identity, engine_libraries: Mapping[str, str], threads: int
 ) -> Environment:

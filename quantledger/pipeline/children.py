@@ -10,6 +10,7 @@ from quantledger.errors import BadInput, QuantledgerError, Refused, StageFailed
 from quantledger.formats import files
 from quantledger.pipeline.locations import Location
 from quantledger.pipeline.observer import Observer
+from quantledger.pipeline.quiet import INSIDE_A_STAGE
 from quantledger.runners.watchdog import Watched, watch
 from quantledger.schemas.base import JsonObject
 from quantledger.schemas.resources import Limits
@@ -33,6 +34,7 @@ class Launch:
         self, argv: list[str], env: Mapping[str, str], on_output: Callable[[int, bytes], None]
     ) -> Watched:
         inherited = {name: text for name, text in env.items() if name != SIGNING_KEY_VARIABLE}
+        inherited[INSIDE_A_STAGE] = "1"
         self.log.parent.mkdir(exist_ok=True)
         return watch(
             argv,

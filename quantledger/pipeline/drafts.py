@@ -1,15 +1,18 @@
 """Turns each stage table of a plan into a stage, with the files that it reads and writes."""
 
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+
+from pydantic import JsonValue
 
 from quantledger.errors import BadInput
 from quantledger.gates.lineage import Lineage
 from quantledger.pipeline.plan import validated
-from quantledger.schemas.base import Model, as_list
-from quantledger.schemas.plan import Calibration, FileSpec, FileTable, StageTable
+from quantledger.schemas.base import JsonObject, Model, as_list
+from quantledger.schemas.explain import suggest
+from quantledger.schemas.plan import Calibration, FileSpec, FileTable, PlanFile, StageTable
 from quantledger.stages.base import Stage
 from quantledger.stages.command import Command
 from quantledger.stages.registry import find_kind
@@ -24,8 +27,6 @@ class Draft:
     """By role. Empty if it writes nothing, or nothing outside the workspace."""
     calibration: list[str] | None = None
     """What a command says that it calibrates on."""
-    arguments: dict[str, str] = field(default_factory=dict)
-    """For a command: by role, the artifacts that its arguments name."""
 
 
 class _CommandFiles(Model):
@@ -35,7 +36,7 @@ class _CommandFiles(Model):
     calibration: Calibration = None
 
 
-def draft(name: str, table: StageTable, out: str) -> Draft:
+def draft(name: str, table: StageTable, plan: PlanFile) -> Draft:
     within = f"stages.{name}"
     try:
         kind = find_kind(table.kind)
@@ -43,13 +44,34 @@ def draft(name: str, table: StageTable, out: str) -> Draft:
         raise BadInput(f"{within}: {error}") from None
     if kind is Command:
         return _draft_command(table, within)
-    stage = validated(kind, table.config, within)
+    stage = validated(kind, _with_engines(table.config, plan.engines, within), within)
     last = stage.steps(name, Lineage([], {}))[name]
     if last.suffix is None or last.private:
         if table.output:
             raise BadInput(f"{within}: a {table.kind} stage has no `output` file.")
         return Draft(stage, {})
-    return Draft(stage, {OUTPUT_ROLE: table.output or FileTable(path=f"{out}/{name}{last.suffix}")})
+    return Draft(
+        stage, {OUTPUT_ROLE: table.output or FileTable(path=f"{plan.out}/{name}{last.suffix}")}
+    )
+
+
+def _with_engines(config: JsonObject, engines: Mapping[str, JsonObject], within: str) -> JsonObject:
+    def look_up(engine: JsonValue) -> JsonValue:
+        if isinstance(engine, str) and engine not in engines:
+            raise BadInput(
+                f"{within}: there is no table [engines.{engine}].{suggest(engine, engines)}"
+            )
+        return engines[engine] if isinstance(engine, str) else engine
+
+    filled = {key: look_up(config[key]) for key in ("engine", "reference_engine") if key in config}
+    if isinstance(listed := as_list(config.get("engines")), list):
+        filled["engines"] = [
+            {"name": each} | engines[each]
+            if isinstance(each, str) and each in engines
+            else look_up(each)
+            for each in listed
+        ]
+    return config | filled
 
 
 def _draft_command(table: StageTable, within: str) -> Draft:
@@ -69,19 +91,6 @@ def _draft_command(table: StageTable, within: str) -> Draft:
     outputs |= {os.path.normpath(output.path): output for output in files.outputs}
     update = {"outputs": sorted(outputs), "edits": edits, "inputs": sorted(set(command.inputs))}
     return Draft(command.model_copy(update=update), outputs, files.calibration)
-
-
-def argument_paths(command: Command, root: Path) -> Iterator[tuple[str, Path]]:
-    """Each thing in a command line that could be a path, under the role that it would have."""
-    for index, argument in enumerate(command.argv):
-        # A bare program name is looked up in PATH, and belongs to the environment.
-        if argument and (index or "/" in argument):
-            yield f"argv[{index}]", root / argument
-            if value := argument.partition("=")[2]:
-                yield f"argv[{index}]=", root / value
-    for variable, value in command.env.items():
-        if value:
-            yield f"env[{variable}]", root / value
 
 
 def owner(path: Path, owners: Mapping[Path, str]) -> str | None:

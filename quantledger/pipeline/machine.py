@@ -18,7 +18,6 @@ from quantledger.schemas.engine import EngineBuild
 from quantledger.schemas.environment import Identity
 from quantledger.schemas.resources import Limits
 from quantledger.stages.base import Stage
-from quantledger.stages.command import Command
 
 _ENGINE_PREFIXES = ("GGML_", "LLAMA_")
 # Read by llama.cpp's programs, or by its loader, and never by the library.
@@ -31,20 +30,42 @@ class Machine:
         self._root, self._cache = root, cache
 
     def identity(self, stage: Stage) -> Identity | None:
-        """None if the engine or the program is not installed, so there is nothing to compare."""
-        if isinstance(stage, Command):
-            return self._program_identity(stage)
-        return self._engine_identity if stage.uses_engine else Identity()
-
-    def _program_identity(self, command: Command) -> Identity | None:
-        name = command.argv[0]
-        if "/" in name:
-            return Identity()
-        folders = os.get_exec_path({**os.environ, **command.env})
-        found = shutil.which(name, path=os.pathsep.join(str(self._root / each) for each in folders))
-        if found is None:
+        """None if the engine or a program is not installed, so there is nothing to compare."""
+        engine = self._engine_identity if stage.uses_engine else Identity()
+        if engine is None:
             return None
-        return Identity(programs={name: hash_files([Path(found)], self._cache)[Path(found)]})
+        variables, programs = dict(engine.variables), {}
+        for program in stage.programs():
+            variables |= self._variables(program.inherits, skip=tuple(program.env))
+            if program.on_path:
+                folders = os.get_exec_path({**os.environ, **program.env})
+                path = os.pathsep.join(str(self._root / folder) for folder in folders)
+                if (found := shutil.which(program.on_path, path=path)) is None:
+                    return None
+                programs[program.on_path] = self._digest(Path(found))
+        hardware = None
+        if stage.timed:
+            from quantledger.ledger.environment import describe_hardware
+
+            hardware = describe_hardware()
+        return Identity(
+            engine=engine.engine, variables=variables, programs=programs, hardware=hardware
+        )
+
+    def _variables(self, prefixes: tuple[str, ...], skip: tuple[str, ...]) -> dict[str, str]:
+        """One that names a file stands for that file's bytes."""
+        variables = {}
+        for name, value in os.environ.items() if prefixes else ():
+            if name.startswith(prefixes) and not name.startswith(skip) and not is_secret_name(name):
+                is_file = os.path.isfile(path := self._root / value)  # noqa: PTH113
+                shown = (
+                    f"sha256:{self._digest(path)}" if is_file else Redactor(self._root).text(value)
+                )
+                variables[name] = shown
+        return variables
+
+    def _digest(self, path: Path) -> str:
+        return hash_files([path], self._cache)[path]
 
     @cached_property
     def engine_libraries(self) -> dict[str, str]:
@@ -61,23 +82,14 @@ class Machine:
     def _engine_identity(self) -> Identity | None:
         if not self.engine_libraries:
             return None
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(_ENGINE_PREFIXES)
-            and not name.startswith(_NOT_THE_ENGINES)
-            and not is_secret_name(name)
-        }
+        variables = self._variables(_ENGINE_PREFIXES, skip=_NOT_THE_ENGINES)
         devices = {name: value for name, value in os.environ.items() if "VISIBLE_DEVICES" in name}
         # Asking the engine takes a child process and most of a second, so ask once per build.
         memo = digest_json([self.engine_libraries, variables, devices, platform.node()])
         build = self._cache.memo(memo)
         if build is None:
             self._cache.keep_memo(memo, build := _ask_engine())
-        return Identity(
-            engine=EngineBuild.model_validate_json(build),
-            variables=Redactor(self._root).value(variables),
-        )
+        return Identity(engine=EngineBuild.model_validate_json(build), variables=variables)
 
 
 def _ask_engine() -> str:

@@ -82,7 +82,7 @@ def stage_again(audit: Audit, stages: Mapping[str, Stage], source: Path, clean: 
     """A plan in the folder `clean`, with the recorded inputs brought in from `source`."""
     inputs, downloads, outputs = {}, {}, {}
     # A program may write to what it is given, so it gets copies.
-    copy = any(stage.program() for stage in stages.values())
+    copy = any(stage.programs() for stage in stages.values())
     for name, artifact in audit.artifacts.items():
         location = _location(artifact, clean)
         if name in audit.lineage.producer:

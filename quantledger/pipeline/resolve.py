@@ -16,7 +16,7 @@ from quantledger.gates.judge import UNCONDITIONAL
 from quantledger.gates.lineage import Lineage
 from quantledger.ledger.redact import Redactor
 from quantledger.pipeline import hub
-from quantledger.pipeline.drafts import OUTPUT_ROLE, Draft, argument_paths, draft, owner
+from quantledger.pipeline.drafts import OUTPUT_ROLE, Draft, draft, owner
 from quantledger.pipeline.locations import Location
 from quantledger.pipeline.plan import Plan, read_plan_file, validated
 from quantledger.schemas.artifact import Relation
@@ -58,9 +58,7 @@ class _Resolver:
         self.tables: dict[str, FileTable] = {}
         self.declared: dict[str, Provenance] = {}
         self.made_by: dict[str, str] = {}
-        self.drafts = {
-            name: draft(name, table, written.out) for name, table in written.stages.items()
-        }
+        self.drafts = {name: draft(name, table, written) for name, table in written.stages.items()}
         self.output_names = {name: self._name_outputs(name) for name in self.drafts}
 
     def plan(self, protected: Iterable[Path]) -> Plan:
@@ -68,9 +66,11 @@ class _Resolver:
             if name in self.drafts or name == UNKNOWN:
                 raise BadInput(f'inputs.{name}: the name "{name}" is taken.')
             self._add_input(name, table)
-        self._link_arguments(self._claim_outputs(protected))
+        self.owners = self._claim_outputs(protected)
+        self.named = {real(location.path): name for name, location in self.inputs.items()}
+        links = {name: self._links(name, each) for name, each in self.drafts.items()}
         self._declare_provenance()
-        steps, stages = self._expand()
+        steps, stages = self._expand(links)
         protocol = Protocol(
             steps=steps,
             declared=self.declared,
@@ -133,18 +133,18 @@ class _Resolver:
                 holders |= dict.fromkeys(path.parents, taken[path])
         return owners
 
-    def _link_arguments(self, owners: Mapping[Path, str]) -> None:
-        """An argument that names a file is an input, declared or not."""
-        named = {real(location.path): name for name, location in self.inputs.items()}
-        for stage, each in self.drafts.items():
-            if not isinstance(each.stage, Command):
-                continue
-            for role, path in argument_paths(each.stage, self.root):
-                if made := owner(real(path), owners):
-                    if self.made_by[made] != stage:
-                        each.arguments[role] = made
+    def _arguments(self, name: str, stage: Stage) -> dict[str, str]:
+        """By role, the files that its command lines name. Each is an input, declared or not."""
+        found = {}
+        for index, program in enumerate(stage.programs()):
+            for role, text in program.possible_paths():
+                role, path = f"program[{index}].{role}" if index else role, self.root / text
+                if made := owner(real(path), self.owners):
+                    if self.made_by[made] != name:
+                        found[role] = made
                 elif os.path.isfile(path):  # noqa: PTH113, which raises on a long argument
-                    each.arguments[role] = named.get(real(path)) or self._add_unnamed(path)
+                    found[role] = self.named.get(real(path)) or self._add_unnamed(path)
+        return found
 
     def _add_unnamed(self, path: Path) -> str:
         name = self.redactor.text(str(path))
@@ -215,10 +215,11 @@ class _Resolver:
             for source in each.stage.inputs
             for artifact in self._artifacts(source, f"{where}.inputs", several=True)
         ]
-        known = {*read, *each.arguments.values(), UNKNOWN}
+        arguments = self._arguments(name, each.stage)
+        known = {*read, *arguments.values(), UNKNOWN}
         read += [source for source in calibration if source not in known]
         each.stage = each.stage.model_copy(update={"inputs": read})
-        sources = {role: link.source for role, link in each.stage.links().items()} | each.arguments
+        sources = {role: link.source for role, link in each.stage.links().items()} | arguments
         return {
             self.redactor.text(role): Link(
                 source=source,
@@ -227,14 +228,18 @@ class _Resolver:
             for role, source in sources.items()
         }
 
-    def _expand(self) -> tuple[list[Step], dict[str, Stage]]:
-        links = {name: self._links(name, each) for name, each in self.drafts.items()}
+    def _expand(self, links: Mapping[str, dict[str, Link]]) -> tuple[list[Step], dict[str, Stage]]:
         lineage = Lineage([], self.declared)
         steps, stages = {}, {}
         needs = {name: self._makers(reads.values()) for name, reads in links.items()}
         for name in _ordered(needs):
             for step_name, stage in self.drafts[name].stage.steps(name, lineage).items():
-                reads = links[name] if isinstance(stage, Command) else stage.links()
+                reads = links[name]
+                if not isinstance(stage, Command):
+                    files = self._arguments(name, stage).items()
+                    reads = stage.links() | {
+                        role: Link(source=file, relation=Relation.DATA) for role, file in files
+                    }
                 stages[step_name] = stage
                 steps[step_name] = step = self._step(step_name, stage, reads)
                 lineage.add(step)

@@ -1,6 +1,7 @@
 """Brings every step of a plan up to date, doing as little work as it can."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from quantledger.errors import BadInput, QuantledgerError, StageFailed
@@ -136,15 +137,20 @@ class Run:
     def _execute(self, step: Step, inputs: dict[str, Location]) -> None:
         from quantledger.ledger.environment import default_threads
         from quantledger.pipeline.executor import Execution
+        from quantledger.pipeline.quiet import turn
         from quantledger.runners.watchdog import wait_for_headroom
 
         for _ in range(_TRIES_UNDER_PRESSURE):
             if not wait_for_headroom(self.plan.limits, 0):
                 self.observer.note("Memory is short; waiting for some to be freed.")
                 wait_for_headroom(self.plan.limits, _HEADROOM_WAIT_SECONDS)
-            self.observer.started(step)
-            execution = Execution(step, inputs, self.survey, self.threads or default_threads())
-            executed = execution.run(self.plan.limits, self.observer)
+            waiting = partial(
+                self.observer.note, "Waiting: speed is measured with nothing else running."
+            )
+            with turn(alone=self.plan.stages[step.name].timed, on_wait=waiting):
+                self.observer.started(step)
+                execution = Execution(step, inputs, self.survey, self.threads or default_threads())
+                executed = execution.run(self.plan.limits, self.observer)
             if not executed.worth_retrying:
                 break
             self.observer.note(f'"{step.name}" gave way to memory pressure from other programs.')

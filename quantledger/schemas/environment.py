@@ -11,6 +11,8 @@ class Identity(Model):
     variables: dict[str, str] = {}
     programs: dict[str, Sha256] = {}
     """Executables found through PATH."""
+    hardware: str | None = None
+    """For a measurement of speed."""
 
 
 class Git(Model):

@@ -71,7 +71,7 @@ Gate = Annotated[
 
 CauseKind = Literal[
     "attempt", "kind", "version", "config", "input", "output",
-    "engine", "variable", "program", "upstream",
+    "engine", "variable", "program", "hardware", "upstream",
 ]  # fmt: skip
 
 

@@ -90,5 +90,7 @@ class PlanFile(Model):
     out: str = "out"
     limits: LimitsTable = Field(default_factory=LimitsTable)
     inputs: dict[Name, FileSpec] = {}
+    engines: dict[Name, JsonObject] = {}
+    """Tables that a stage's `engine`, `reference_engine` or `engines` can give by name."""
     stages: dict[Name, StageTable] = Field(min_length=1)
     gates: Annotated[dict[Name, Gate], BeforeValidator(_name_the_implicit_gate)] = {}

@@ -11,6 +11,7 @@ from typing import ClassVar, Protocol
 
 from quantledger.schemas.artifact import Artifact, Relation
 from quantledger.schemas.base import JsonObject, Model
+from quantledger.schemas.program import Program
 from quantledger.schemas.protocol import Link
 from quantledger.schemas.resources import Limits
 
@@ -55,6 +56,8 @@ class Stage(Model):
     private: ClassVar[bool] = False
     """The output holds text or token ids, or serves only other steps: it stays in the workspace."""
     uses_engine: ClassVar[bool] = False
+    timed: ClassVar[bool] = False
+    """It measures speed: the hardware enters its key, and no other stage runs beside it."""
 
     def steps(self, name: str, ancestry: Ancestry) -> "dict[str, Stage]":
         """The recorded steps that this stage stands for, in order.
@@ -75,9 +78,9 @@ class Stage(Model):
         """The input whose side files it copies to its output."""
         return None
 
-    def program(self) -> str | None:
-        """The outside program that it runs, as shown to someone who is asked to allow it."""
-        return None
+    def programs(self) -> list[Program]:
+        """The outside programs that it runs, in the plan's folder."""
+        return []
 
     def links(self) -> dict[str, Link]:
         """What it reads, by role."""

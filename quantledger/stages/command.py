@@ -2,17 +2,17 @@
 
 import math
 import re
-import shlex
 from contextlib import suppress
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, StringConstraints
+from pydantic import AfterValidator, Field
 
 from quantledger.errors import BadInput
 from quantledger.formats.strict_json import parse_json
 from quantledger.gates.figures import dig
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject, Strings
+from quantledger.schemas.program import Argument, Program, VariableName
 from quantledger.stages.base import Stage
 
 _JSON_PATH = "$."
@@ -27,8 +27,6 @@ def _pattern_or_json_path(source: str) -> str:
     return source
 
 
-Argument = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
-VariableName = Annotated[str, StringConstraints(pattern=r"^[^\x00=]+$")]
 MetricSource = Annotated[str, AfterValidator(_pattern_or_json_path)]
 
 
@@ -44,8 +42,8 @@ class Command(Stage, coerce_numbers_to_str=True):
     env: dict[VariableName, Argument] = {}
     metrics: dict[str, MetricSource] = {}
 
-    def program(self) -> str:
-        return shlex.join([*(f"{name}={value}" for name, value in self.env.items()), *self.argv])
+    def programs(self) -> list[Program]:
+        return [Program(argv=self.argv, env=self.env)]
 
     def read_metrics(self, printed: str, logged: str) -> JsonObject:
         """A metric that is not found is void: the outputs are kept, and a gate on it fails."""

@@ -14,6 +14,7 @@ from quantledger.formats.gguf_header import is_gguf, read_header
 from quantledger.formats.gguf_metadata import Value
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Strings
+from quantledger.schemas.program import Program
 from quantledger.stages.base import Job, Stage
 
 if TYPE_CHECKING:
@@ -54,8 +55,8 @@ class Convert(Stage):
     python: str = "python3"
     """The interpreter for `converter`."""
 
-    def program(self) -> str | None:
-        return self.converter and f'{self.python} on the input "{self.converter}"'
+    def programs(self) -> list[Program]:
+        return [Program(argv=[self.python, f"<{self.converter}>"])] if self.converter else []
 
     def check(self, paths: Mapping[str, Path]) -> None:
         source = paths.get(self.source)
