@@ -143,7 +143,7 @@ class ReferenceMetrics(Model):
     storage: Literal["hidden states", "logits"]
     size: int
     reproduction_kld: float | None
-    """The most by which a row rebuilt from hidden states diverges from the engine's own."""
+    """The most by which a row rebuilt from hidden states diverged from the engine's, when checked."""
     why_logits: str | None
 
 

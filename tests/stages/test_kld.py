@@ -129,12 +129,12 @@ def test_a_model_against_itself_gives_exactly_zero(files, tmp_path, type_name):
 
 
 def test_a_head_that_fails_on_a_later_window_falls_back_to_logits(files, tmp_path, monkeypatch):
-    windows = iter([0, 0, 0.01])
+    monkeypatch.setattr(head, "TOKENS_PER_BLOCK", 100)
+    best_head, drifts = reference._best_head, iter([0, 0, 0.01])
 
     def drifting(states):
-        return states + next(windows, 0)
-
-    best_head = reference._best_head
+        states[5, 0] += next(drifts)
+        return states
 
     def drifting_head(*arguments):
         found, rounding = best_head(*arguments)

@@ -1,7 +1,8 @@
 """A model's output head, which turns final hidden states back into logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -40,19 +41,21 @@ class Head:
         threads: int,
     ) -> None:
         self.packed, self.bias, self.shape = packed, bias, shape
+        count = -(-shape.vocabulary // TOKENS_PER_BLOCK)
+        edges = [shape.vocabulary * number // count for number in range(count + 1)]
+        self.blocks = [slice(start, stop) for start, stop in pairwise(edges)]
         self._threads = threads
         self._blas = ThreadpoolController()
         self._expanded: dict[int, Floats] = {}
         self._logits = np.empty((0, shape.vocabulary), np.float32)
 
-    def logits(self, states: Floats) -> Floats:
-        """Valid until the next call."""
+    def logits(self, states: Floats, blocks: Sequence[slice] | None = None) -> Floats:
+        """Valid until the next call. Given some of `self.blocks`, it fills only their columns."""
         if len(self._logits) < len(states):
             self._logits = np.empty((len(states), self.shape.vocabulary), np.float32)
         logits = self._logits[: len(states)]
 
-        def fill(start: int) -> None:
-            tokens = slice(start, min(start + TOKENS_PER_BLOCK, self.shape.vocabulary))
+        def fill(tokens: slice) -> None:
             block = np.matmul(states, self._weights(tokens).T, out=logits[:, tokens])
             if self.bias is not None:
                 block += self.bias[tokens]
@@ -63,7 +66,7 @@ class Head:
 
         # BLAS's own threads would spin against the engine's, and round by their number.
         with self._blas.limit(limits=1, user_api="blas"), ThreadPoolExecutor(self._threads) as pool:
-            list(pool.map(fill, range(0, self.shape.vocabulary, TOKENS_PER_BLOCK)))
+            list(pool.map(fill, blocks or self.blocks))
         return logits
 
     def _weights(self, tokens: slice) -> Floats:

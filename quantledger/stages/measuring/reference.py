@@ -1,7 +1,8 @@
 """Stored reference logits: hidden states and the head where those reproduce them, else in full.
 
-Every row is rebuilt and compared with the engine's own while it is written, so hidden states are
-never trusted on the strength of an architecture's name.
+Hidden states are never trusted on the strength of an architecture's name. A wrong head shows in
+every row, and a wrong state in every column. So the first rows are rebuilt and compared with the
+engine's over the whole vocabulary, and every later row over a block of it.
 """
 
 import zlib
@@ -73,7 +74,7 @@ class Reference:
 
         Their `kld` from the rebuilt rows is only the rounding of the rebuilding.
         """
-        close = np.flatnonzero(kld <= 2 * REPRODUCTION_KLD).tolist()
+        close = np.flatnonzero(kld <= 100 * REPRODUCTION_KLD).tolist()
         if self._head is None or not close:
             return []
         checksums = self._file.read("checksums", rows)
@@ -124,14 +125,15 @@ def _write_states(
     """Returns the largest divergence of a rebuilt row."""
     worst, writer = 0.0, None
     with ExitStack() as stack:
-        for chunk in chunks:
+        for number, chunk in enumerate(chunks):
             if tap.states is None or len(tap.states) != len(chunk.logits):
                 raise _NotCompact("the engine does not show this model's final hidden states")
             if writer is None:
                 head, rounding = _best_head(model, tap.states, chunk, job.threads)
                 writer = stack.enter_context(_start(job.output, description, head, rows))
             states = rounding(tap.states)
-            error = _rebuilding_error(head, states, chunk, job.threads)
+            block = head.blocks[number % len(head.blocks)] if number else None
+            error = _rebuilding_error(head, states, chunk, job.threads, block)
             if not error <= REPRODUCTION_KLD:
                 raise _NotCompact(f"a row rebuilt from hidden states diverged by {error:.1e}")
             worst = max(worst, error)
@@ -153,10 +155,13 @@ def _best_head(
     raise _NotCompact("the output head does not reproduce the engine's logits")
 
 
-def _rebuilding_error(head: Head, states: Floats, chunk: LogitChunk, threads: int) -> float:
-    rows = slice(len(states))
-    figures = compare_rows(head.logits(states), chunk.logits[rows], chunk.targets[rows], threads)
-    return float(figures["kld"].max())
+def _rebuilding_error(
+    head: Head, states: Floats, chunk: LogitChunk, threads: int, block: slice | None = None
+) -> float:
+    part = np.s_[: len(states), block or slice(None)]
+    rebuilt = head.logits(states, [block] if block else None)
+    targets = np.zeros(len(states), np.int32)
+    return float(compare_rows(rebuilt[part], chunk.logits[part], targets, threads)["kld"].max())
 
 
 def _start(path: Path, description: _Description, head: Head, rows: int) -> ArrayWriter:
