@@ -143,7 +143,7 @@ class ReferenceMetrics(Model):
     storage: Literal["hidden states", "logits"]
     size: int
     reproduction_kld: float | None
-    """The most by which a row rebuilt from hidden states diverged from the engine's, when checked."""
+    """The largest divergence that was found between a rebuilt row and the engine's own."""
     why_logits: str | None
 
 

@@ -81,6 +81,8 @@ class Kld(CutsWindows):
         scores = {}
         for candidate in self.candidates:
             for label, engine in engines.items():
+                if self.variants and not label and candidate == self.reference:
+                    continue  # that run is the reference itself
                 scores[candidate + label] = step = f"{name}/score/{candidate}{label}"
                 steps[step] = Score(
                     candidate=candidate,

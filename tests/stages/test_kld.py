@@ -253,6 +253,11 @@ def test_a_variant_isolates_one_engine_setting(files, tmp_path):
     assert off.mean_kld == 0 < on.mean_kld < 1e-3
     assert metrics["it"].pairs[1].metrics["mean_kld"].ratio is None
 
+    stage = Kld(reference="model", candidates="model", text="text", variants=variants, **SMALL)
+    metrics, _ = run_steps(stage, tmp_path, model=files.model, text=files.text)
+    (alone,) = metrics["it"].candidates
+    assert (alone.name, alone.mean_kld) == ("model@flash", on.mean_kld)
+
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
