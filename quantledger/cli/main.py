@@ -63,33 +63,37 @@ def _spread_calibration(arguments: list[str]) -> list[str]:
     return spread
 
 
-def _fail(message: str, status: int, *, shown: bool = False) -> NoReturn:
-    from quantledger.cli import terminal
-
-    if "--json" in takewhile(lambda argument: argument != "--", sys.argv):
+def invoke(arguments: list[str]) -> int:
+    """Run one command line, and return its exit status."""
+    shown = False
+    try:
+        status = app(_spread_calibration(arguments), "quantledger", standalone_mode=False)
+        if status != INTERRUPTED:
+            return int(status or 0)
+        raise typer.Abort
+    except (QuantledgerError, OSError) as raised:
+        error = from_os_error(raised) if isinstance(raised, OSError) else raised
+        message, status = str(error), error.exit_status
+    except typer.Abort:
+        message, status = "Interrupted. Earlier outputs are as they were.", INTERRUPTED
+    except typer.TyperException as misuse:
+        misuse.show()  # type: ignore[attr-defined]
+        message, status, shown = misuse.format_message(), BadInput.exit_status, True
+    if "--json" in takewhile(lambda argument: argument != "--", arguments):
         typer.echo(json.dumps({"error": message, "exit_status": status}, indent=2))
     if not shown:
+        from quantledger.cli import terminal
+
         terminal.complain(message)
-    sys.exit(status)
+    return int(status)
 
 
 def main() -> NoReturn:
-    # Imports make many objects and no garbage; collecting less often saves a tenth of start-up.
+    # Imports make many objects and no garbage, so the collector would only slow start-up.
     gc.set_threshold(100_000)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
-    try:
-        status = app(_spread_calibration(sys.argv[1:]), "quantledger", standalone_mode=False)
-    except (QuantledgerError, OSError) as raised:
-        error = from_os_error(raised) if isinstance(raised, OSError) else raised
-        _fail(str(error), error.exit_status)
-    except typer.Abort:
-        status = INTERRUPTED
-    except typer.TyperException as misuse:
-        misuse.show()  # type: ignore[attr-defined]
-        _fail(misuse.format_message(), BadInput.exit_status, shown=True)
-    if status == INTERRUPTED:
-        _fail("Interrupted. Earlier outputs are as they were.", INTERRUPTED)
+    status = invoke(sys.argv[1:])
     gc.freeze()  # or the interpreter walks every object once more on its way out
-    sys.exit(status or 0)
+    sys.exit(status)

@@ -19,7 +19,7 @@ _UNFIT = {
 
 
 def complete(audit: Audit, gate: CompleteGate) -> Finding:
-    finding = Finding(labels=[Label(subject=stage, text=IMPORTED) for stage in gate.evidence])
+    finding = Finding(labels=imported_labels(audit, gate.evidence))
     for stage in gate.evidence:
         findings = _findings(audit, stage)
         if findings.coverage is None:
@@ -31,7 +31,7 @@ def complete(audit: Audit, gate: CompleteGate) -> Finding:
 
 def release(audit: Audit, gate: ReleaseGate, overridden: Collection[str]) -> Finding:
     """`overridden` names the stages on which another gate passed only by override."""
-    finding = Finding(labels=[Label(subject=stage, text=IMPORTED) for stage in gate.evidence])
+    finding = Finding(labels=imported_labels(audit, gate.evidence))
     for stage in gate.evidence:
         findings = _findings(audit, stage)
         for flag, fit in FIT_FOR_RELEASE.items():
@@ -49,9 +49,14 @@ def release(audit: Audit, gate: ReleaseGate, overridden: Collection[str]) -> Fin
     return finding
 
 
+def imported_labels(audit: Audit, stages: list[str]) -> list[Label]:
+    imported = [stage for stage in stages if audit.fresh_record(stage).kind == EVIDENCE_KIND]
+    return [Label(subject=stage, text=IMPORTED) for stage in imported]
+
+
 def _findings(audit: Audit, stage: str) -> Findings:
     record = audit.fresh_record(stage)
-    if record.kind != EVIDENCE_KIND:
+    if FINDINGS_KEY not in record.metrics:
         raise NoEvidence(f'"{stage}" is not an evidence stage.')
     return typed(Findings, record.metrics.get(FINDINGS_KEY), stage)
 

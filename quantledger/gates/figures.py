@@ -5,11 +5,10 @@ from typing import Any
 
 from quantledger.gates.audit import Audit, Finding, NoEvidence, typed
 from quantledger.gates.binding import SUMMARY_KIND
-from quantledger.gates.evidence import EVIDENCE_KIND, IMPORTED
+from quantledger.gates.evidence import imported_labels
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.gates import (
     ImprovesGate,
-    Label,
     NoRegressionGate,
     PairedGate,
     ThresholdGate,
@@ -61,8 +60,7 @@ def threshold(audit: Audit, gate: ThresholdGate) -> Finding:
     else:
         value = _number(dig(record.metrics, path), gate.metric, record.metrics)
         readings = [(f"{gate.metric} is {value:.6g}", Interval(low=value, high=value))]
-    if record.kind == EVIDENCE_KIND:
-        finding.labels.append(Label(subject=stage, text=IMPORTED))
+    finding.labels += imported_labels(audit, [stage])
     for reading, span in readings:
         if gate.min is not None:
             finding.expect(span.low >= gate.min, f"{reading}; the least allowed is {gate.min:g}.")

@@ -63,14 +63,19 @@ def _with_engines(config: JsonObject, engines: Mapping[str, JsonObject], within:
             )
         return engines[engine] if isinstance(engine, str) else engine
 
-    filled = {key: look_up(config[key]) for key in ("engine", "reference_engine") if key in config}
+    def named(engine: JsonValue) -> JsonValue:
+        table = look_up(engine)
+        return (
+            {"name": engine, **table}
+            if isinstance(engine, str) and isinstance(table, dict)
+            else table
+        )
+
+    filled: JsonObject = {
+        key: look_up(config[key]) for key in ("engine", "reference_engine") if key in config
+    }
     if isinstance(listed := as_list(config.get("engines")), list):
-        filled["engines"] = [
-            {"name": each} | engines[each]
-            if isinstance(each, str) and each in engines
-            else look_up(each)
-            for each in listed
-        ]
+        filled["engines"] = [named(each) for each in listed]
     return config | filled
 
 

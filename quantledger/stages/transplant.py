@@ -180,3 +180,6 @@ def _side_suffixes(base: Artifact) -> list[str]:
     model = PurePosixPath(base.path).name
     names = [member.name for member in base.members] if base.layout == "group" else []
     return [name.removeprefix(model) for name in names if name.startswith(model) and name != model]
+
+
+KIND = Transplant

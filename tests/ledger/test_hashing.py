@@ -1,0 +1,48 @@
+import hashlib
+import os
+import time
+
+import pytest
+
+from quantledger.errors import BadInput
+from quantledger.ledger import hashing
+from quantledger.ledger.cache import Cache
+
+
+@pytest.mark.parametrize("size", [0, 1, hashing.CHUNK_BYTES, 3 * hashing.CHUNK_BYTES + 5])
+def test_it_is_the_sha256_of_the_raw_bytes(tmp_path, size):
+    contents = {tmp_path / str(index): os.urandom(size) for index in range(5)}
+    for path, data in contents.items():
+        path.write_bytes(data)
+    expected = {path: hashlib.sha256(data).hexdigest() for path, data in contents.items()}
+    assert hashing.hash_files(contents) == expected
+
+
+def test_writes_in_quick_succession_never_hit_the_cache(tmp_path):
+    path, cache = tmp_path / "f", Cache(tmp_path / "cache")
+    for count in range(30):
+        path.write_bytes(data := b"%02d" % count)
+        os.utime(path, ns=(0, 0))
+        assert hashing.hash_files([path], cache)[path] == hashlib.sha256(data).hexdigest()
+
+
+def test_a_digest_is_cached_only_once_its_timestamp_tick_is_over(tmp_path):
+    path, cache = tmp_path / "f", Cache(None)
+    path.write_bytes(b"x")
+    hashing.hash_files([path], cache)
+    assert time.time_ns() - path.stat().st_ctime_ns >= hashing.FINE_TICK_NS
+    assert cache.digests([path.stat()]) != [None]
+
+
+def test_a_file_stamped_in_the_future_is_not_cached(tmp_path, monkeypatch):
+    path, cache = tmp_path / "f", Cache(None)
+    path.write_bytes(b"x")
+    monkeypatch.setattr(time, "time_ns", lambda: 0)
+    hashing.hash_files([path], cache)
+    assert cache.digests([path.stat()]) == [None]
+
+
+def test_a_pipe_is_refused_and_not_waited_on(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(BadInput, match="not a regular file"):
+        hashing.hash_files([tmp_path / "pipe"])
