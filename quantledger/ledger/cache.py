@@ -1,7 +1,7 @@
 """What this machine has already worked out. It holds local paths, and is safe to delete."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,46 +36,38 @@ class Cache:
     @staticmethod
     def _open(path: Path | None) -> Database:
         database = Database(path)
-        with database.transaction() as connection:
-            tables = connection.exec_driver_sql("SELECT count(*) FROM sqlite_master").scalar()
-        if not tables:
-            with database.transaction(write=True) as connection:
-                for statement in _TABLES:
-                    connection.exec_driver_sql(statement)
+        if len(database.rows("SELECT 1 FROM sqlite_master WHERE sql IS NOT NULL")) < len(_TABLES):
+            for statement in _TABLES:
+                database.rows(statement)
         return database
 
-    def digests(self, statuses: Iterable[os.stat_result]) -> list[str | None]:
-        stamps = [stamp(status) for status in statuses]
-        if unasked := [each for each in stamps if each not in self._known]:
+    def digest(self, status: os.stat_result) -> str | None:
+        if (file := stamp(status)) not in self._known:
             query = "SELECT sha256 FROM digests WHERE inode = ? AND stamp = ?"
-            with self._database.transaction() as connection:
-                found = {each: connection.exec_driver_sql(query, each).scalar() for each in unasked}
-            self._known.update({each: sha256 for each, sha256 in found.items() if sha256})
-        return [self._known.get(each) for each in stamps]
+            self._known.update((file, row[0]) for row in self._database.rows(query, *file))
+        return self._known.get(file)
 
     def keep_digests(self, hashed: Mapping[Path, tuple[os.stat_result, str]]) -> None:
         self._known.update({stamp(status): sha256 for status, sha256 in hashed.values()})
-        rows = [(*stamp(status), sha256, bytes(path)) for path, (status, sha256) in hashed.items()]
-        if rows:
-            with suppress(QuantledgerError), self._database.transaction(write=True) as connection:
-                connection.exec_driver_sql("REPLACE INTO digests VALUES (?, ?, ?, ?)", rows)
+        rows = [
+            (*stamp(status), sha256, bytes(path.absolute()))
+            for path, (status, sha256) in hashed.items()
+        ]
+        with suppress(QuantledgerError):
+            self._database.write_rows("REPLACE INTO digests VALUES (?, ?, ?, ?)", rows)
 
     def last_seen(self, sha256: str) -> list[Path]:
         """Where files with this digest were. They may have changed since."""
-        with self._database.transaction() as connection:
-            rows = connection.exec_driver_sql(
-                "SELECT path FROM digests WHERE sha256 = ?", (sha256,)
-            )
-            return [Path(os.fsdecode(path)) for path in rows.scalars()]
+        rows = self._database.rows("SELECT path FROM digests WHERE sha256 = ?", sha256)
+        return [Path(os.fsdecode(path)) for (path,) in rows]
 
     def memo(self, name: str) -> str | None:
-        with self._database.transaction() as connection:
-            rows = connection.exec_driver_sql("SELECT value FROM memos WHERE name = ?", (name,))
-            return rows.scalar_one_or_none()
+        rows = self._database.rows("SELECT value FROM memos WHERE name = ?", name)
+        return next((value for (value,) in rows), None)
 
     def keep_memo(self, name: str, value: str) -> None:
-        with suppress(QuantledgerError), self._database.transaction(write=True) as connection:
-            connection.exec_driver_sql("REPLACE INTO memos VALUES (?, ?)", (name, value))
+        with suppress(QuantledgerError):
+            self._database.write_rows("REPLACE INTO memos VALUES (?, ?)", [(name, value)])
 
     def close(self) -> None:
         self._database.close()

@@ -1,14 +1,16 @@
 """Opens SQLite so that many processes can share it, on any file system with working locks."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-
-from sqlalchemy import Connection, StaticPool, create_engine
-from sqlalchemy.exc import DBAPIError
+from typing import TYPE_CHECKING
 
 from quantledger.errors import BadInput, StageFailed
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection, Engine
 
 BUSY_SECONDS = 120
 
@@ -19,23 +21,48 @@ class Database:
     def __init__(self, path: Path | None) -> None:
         """With no path, it lives in memory."""
         self.path = path
-        self._engine = create_engine("sqlite://", creator=self._connect, poolclass=StaticPool)
+        with self._explained("opened"):
+            self._driver = sqlite3.connect(path or ":memory:", BUSY_SECONDS, isolation_level=None)
 
-    def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self.path or ":memory:", BUSY_SECONDS, isolation_level=None)
+    def rows(self, query: str, *parameters: object) -> list[sqlite3.Row]:
+        """Straight from the driver: importing SQLAlchemy would add half to the time of `status`."""
+        with self._explained("read"):
+            cursor = self._driver.cursor()
+            cursor.row_factory = sqlite3.Row
+            return cursor.execute(query, parameters).fetchall()
+
+    def write_rows(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
+        with self._explained("written"), self._driver:
+            self._driver.execute("BEGIN IMMEDIATE")
+            self._driver.executemany(statement, rows)
 
     @contextmanager
-    def transaction(self, *, write: bool = False) -> Iterator[Connection]:
+    def transaction(self, *, write: bool = False) -> Iterator["Connection"]:
+        from sqlalchemy.exc import DBAPIError
+
+        with self._explained("written" if write else "read"):
+            try:
+                with self._engine.begin() as connection:
+                    # A writer that began as a reader would fail at once, and not wait its turn.
+                    connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                    yield connection
+            except DBAPIError as error:
+                raise error.orig or error from None
+
+    @cached_property
+    def _engine(self) -> "Engine":
+        from sqlalchemy import StaticPool, create_engine
+
+        return create_engine("sqlite://", creator=lambda: self._driver, poolclass=StaticPool)
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
         try:
-            with self._engine.begin() as connection:
-                # A writer that began as a reader would fail at once instead of waiting its turn.
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-                yield connection
-        except DBAPIError as error:
-            full = getattr(error.orig, "sqlite_errorname", "") == "SQLITE_FULL"
-            action = "written" if write else "read"
+            yield
+        except sqlite3.Error as error:
+            full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
             refusal = StageFailed if full else BadInput
-            raise refusal(f"{self.path} cannot be {action}: {error.orig}.") from None
+            raise refusal(f"{self.path} cannot be {action}: {error}.") from None
 
     def close(self) -> None:
-        self._engine.dispose()
+        self._driver.close()

@@ -9,8 +9,10 @@ from sqlalchemy import select
 from quantledger.errors import BadInput, Refused
 from quantledger.formats import files
 from quantledger.formats.strict_json import MAX_BYTES, canonical, parse_json
+from quantledger.ledger.chain import extend_chain, insert_record
 from quantledger.ledger.keys import hash_of
-from quantledger.ledger.store import Ledger, extend_chain, insert_record, intact
+from quantledger.ledger.rows import intact
+from quantledger.ledger.store import Ledger
 from quantledger.ledger.tables import records
 from quantledger.schemas.base import Model, Sha256
 from quantledger.schemas.explain import explain
@@ -35,7 +37,7 @@ def export_records(ledger: Ledger, destination: Path) -> int:
         ledger.database.transaction() as connection,
     ):
         for row in connection.execute(select(records).order_by(records.c.id)):
-            record = intact(row)
+            record = intact(row._mapping)
             if record is None:
                 raise Refused(f"Record {row.number} was altered, so nothing was exported.")
             file.write(canonical(record.as_stored()) + b"\n")

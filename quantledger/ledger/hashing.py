@@ -6,7 +6,6 @@ import stat
 import threading
 import time
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,12 +28,17 @@ def version(status: os.stat_result) -> tuple[int, ...]:
 def hash_files(paths: Iterable[Path], cache: "Cache | None" = None) -> dict[Path, str]:
     """Follows links. With no cache, every byte is read."""
     statuses = {path: _regular_file(path) for path in paths}
-    cached = cache.digests(statuses.values()) if cache else [None] * len(statuses)
-    digests = {path: sha256 for path, sha256 in zip(statuses, cached, strict=True) if sha256}
+    digests = {
+        path: sha256
+        for path, status in statuses.items()
+        if cache and (sha256 := cache.digest(status))
+    }
     # Largest first, so that no core is left alone with a big file at the end.
     unread = sorted(statuses.keys() - digests.keys(), key=lambda path: -statuses[path].st_size)
     if not unread:
         return digests
+
+    from concurrent.futures import ThreadPoolExecutor
 
     settled = {path for path in unread if cache and _settle(statuses[path])}
     abandoned = threading.Event()

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, select
 
 from quantledger.ledger.exchange import IMPORT_KIND, Imported
-from quantledger.ledger.store import Ledger, intact, mentioned
+from quantledger.ledger.rows import intact, mentioned
+from quantledger.ledger.store import Ledger
 from quantledger.ledger.tables import mentions, records
 from quantledger.schemas.receipt import AuditPredicate
 from quantledger.schemas.record import NO_PREVIOUS, Head
@@ -29,6 +30,8 @@ class _Place:
 
 def check(ledger: Ledger, receipts: Sequence[AuditPredicate] = ()) -> Integrity:
     """A chain cannot show a rewritten history by itself. An earlier receipt can."""
+    if ledger.database.path is None:
+        return Integrity(0, [problem for receipt in receipts for problem in _against(receipt, {})])
     places: dict[str, _Place] = {}
     imports: list[Imported] = []
     problems = []
@@ -36,7 +39,7 @@ def check(ledger: Ledger, receipts: Sequence[AuditPredicate] = ()) -> Integrity:
         indexed = _indexed_digests(connection)
         last_id = 0
         for row in connection.execute(select(records).order_by(records.c.id)):
-            record = intact(row)
+            record = intact(row._mapping)
             last_id = row.id
             if row.hash in places:
                 problems.append(f"Record {row.number} was inserted a second time.")

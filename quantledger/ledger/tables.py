@@ -2,8 +2,6 @@
 
 from sqlalchemy import Boolean, Column, ForeignKey, Index, Integer, MetaData, Table, Text
 
-REVISION = "0001"
-
 metadata = MetaData()
 
 # `body` is the record. The other columns and the second table only help to find it.

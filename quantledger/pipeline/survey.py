@@ -106,7 +106,8 @@ class Survey:
             if attempt := ledger.last_attempt(recipe):
                 yield attempt
                 return
-        yield from islice(ledger.history(step.name, succeeded=True), 1)
+        if result := ledger.last_result(step.name):
+            yield result
         yield from islice(ledger.history(step.name), 1)
 
     def _held_elsewhere(self, step: Step, record: Record) -> dict[str, Artifact]:

@@ -31,7 +31,7 @@ def test_a_digest_is_cached_only_once_its_timestamp_tick_is_over(tmp_path):
     path.write_bytes(b"x")
     hashing.hash_files([path], cache)
     assert time.time_ns() - path.stat().st_ctime_ns >= hashing.FINE_TICK_NS
-    assert cache.digests([path.stat()]) != [None]
+    assert cache.digest(path.stat()) is not None
 
 
 def test_a_file_stamped_in_the_future_is_not_cached(tmp_path, monkeypatch):
@@ -39,7 +39,7 @@ def test_a_file_stamped_in_the_future_is_not_cached(tmp_path, monkeypatch):
     path.write_bytes(b"x")
     monkeypatch.setattr(time, "time_ns", lambda: 0)
     hashing.hash_files([path], cache)
-    assert cache.digests([path.stat()]) == [None]
+    assert cache.digest(path.stat()) is None
 
 
 def test_a_pipe_is_refused_and_not_waited_on(tmp_path):
