@@ -29,6 +29,7 @@ HEALING = ("heal-tensors", "transplant")
 @dataclass
 class Result:
     seconds: float
+    cpu_seconds: float
     peak_bytes: int
     metrics: dict
 
@@ -47,7 +48,7 @@ def run_step(step, paths, artifacts, output, threads):
         seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     in_bytes = peak if os.uname().sysname == "Darwin" else peak * 1024
-    return Result(seconds, in_bytes, metrics.model_dump(mode="json"))
+    return Result(seconds, time.process_time(), in_bytes, metrics.model_dump(mode="json"))
 
 
 class Bench:
@@ -98,7 +99,8 @@ def compare(bench, options, quant_type, calibration):
     healing = solving.seconds + transplanting.seconds
     print(
         f"{quant_type}: importance matrix and quantizing {quantizing:.1f} s, "
-        f"healing {healing:.1f} s ({healing / quantizing:.2f}x); "
+        f"healing {healing:.1f} s ({healing / quantizing:.2f}x), "
+        f"with {solving.cpu_seconds:.0f} s of CPU in the solving step; "
         f"{solving.metrics['replaced']} of {len(solving.metrics['tensors'])} tensors replaced; "
         f"peak {solving.peak_bytes / 2**30:.2f} GiB with the mapped files, "
         f"{solving.metrics['estimated_memory'] / 2**30:.2f} estimated without",

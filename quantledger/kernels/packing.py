@@ -23,13 +23,14 @@ class Blocks:
     offset_steps: NDArray[np.int8]
 
 
-def _fields(values: Bytes, bits: int, stride: int) -> Bytes:
-    """Keep the low `bits` of each value, so that values `stride` apart share a byte."""
+def _fields(values: Bytes, bits: int, stride: int, above: int = 0) -> Bytes:
+    """Take `bits` bits of each value from bit `above` on. Values `stride` apart share a byte."""
     per_byte = 8 // bits
-    runs = (values & ((1 << bits) - 1)).reshape(len(values), -1, per_byte, stride)
+    kept = (values >> np.uint8(above)) & np.uint8((1 << bits) - 1)
+    runs = kept.reshape(len(values), -1, per_byte, stride)
     packed = runs[:, :, 0].copy()
     for place in range(1, per_byte):
-        packed |= runs[:, :, place] << (bits * place)
+        packed |= runs[:, :, place] << np.uint8(bits * place)
     return packed.reshape(len(values), -1)
 
 
@@ -60,11 +61,13 @@ def q4_1(blocks: Blocks) -> Bytes:
 
 
 def q5_0(blocks: Blocks) -> Bytes:
-    return _join(blocks.scale_unit, _fields(blocks.codes >> 4, 1, 1), _fields(blocks.codes, 4, 16))
+    return _join(
+        blocks.scale_unit, _fields(blocks.codes, 1, 1, above=4), _fields(blocks.codes, 4, 16)
+    )
 
 
 def q5_1(blocks: Blocks) -> Bytes:
-    high, low = _fields(blocks.codes >> 4, 1, 1), _fields(blocks.codes, 4, 16)
+    high, low = _fields(blocks.codes, 1, 1, above=4), _fields(blocks.codes, 4, 16)
     return _join(blocks.scale_unit, blocks.offset_unit, high, low)
 
 
@@ -74,7 +77,7 @@ def q8_0(blocks: Blocks) -> Bytes:
 
 def iq4_xs(blocks: Blocks) -> Bytes:
     steps = (blocks.scale_steps + 32).view(np.uint8)
-    high, low = _fields(steps >> 4, 2, 1), _fields(steps, 4, 1)
+    high, low = _fields(steps, 2, 1, above=4), _fields(steps, 4, 1)
     return _join(blocks.scale_unit, high, low, _fields(blocks.codes, 4, 16))
 
 
@@ -85,8 +88,8 @@ def q2_k(blocks: Blocks) -> Bytes:
 
 def q3_k(blocks: Blocks) -> Bytes:
     steps = (blocks.scale_steps + 32).view(np.uint8)
-    high, low = _fields(blocks.codes >> 2, 1, 32), _fields(blocks.codes, 2, 32)
-    return _join(high, low, _fields(steps, 4, 8), _fields(steps >> 4, 2, 4), blocks.scale_unit)
+    high, low = _fields(blocks.codes, 1, 32, above=2), _fields(blocks.codes, 2, 32)
+    return _join(high, low, _fields(steps, 4, 8), _fields(steps, 2, 4, above=4), blocks.scale_unit)
 
 
 def q4_k(blocks: Blocks) -> Bytes:
@@ -95,10 +98,10 @@ def q4_k(blocks: Blocks) -> Bytes:
 
 
 def q5_k(blocks: Blocks) -> Bytes:
-    high, low = _fields(blocks.codes >> 4, 1, 32), _fields(blocks.codes, 4, 32)
+    high, low = _fields(blocks.codes, 1, 32, above=4), _fields(blocks.codes, 4, 32)
     return _join(blocks.scale_unit, -blocks.offset_unit, _six_bit_pairs(blocks), high, low)
 
 
 def q6_k(blocks: Blocks) -> Bytes:
-    high, low = _fields(blocks.codes >> 4, 2, 32), _fields(blocks.codes, 4, 64)
+    high, low = _fields(blocks.codes, 2, 32, above=4), _fields(blocks.codes, 4, 64)
     return _join(low, high, blocks.scale_steps, blocks.scale_unit)

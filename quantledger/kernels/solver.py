@@ -25,11 +25,13 @@ from quantledger.kernels.quantizer import Curvature, Quantizer, half
 Method = Literal["full", "scales"]
 _Result = TypeVar("_Result")
 
-RIDGE = 0.3
-DAMPING = 0.03
-RIDGE_D = 0.0
-DAMPING_D = 0.0
-SWEEPS = 2
+DAMPING = 3.0
+"""H gains this share of its mean diagonal, times inputs over tokens: the fewer tokens there are for
+each input, the less H says about text that it has not seen."""
+DAMPING_RANGE = (0.03, 1.0)
+RIDGE = 4.0
+"""How much harder the regression of the drift is damped. Most of the drift is noise."""
+SWEEPS = 3
 STRIP = 192
 """Outputs that one thread quantizes at once, few enough that their rows stay in its cache."""
 
@@ -38,10 +40,12 @@ class Hessian:
     """XᵀX and its factors, which all the weights that read X share.
 
     A `prior` stands in for tokens that were not seen. It steers the solve but counts in no error.
+    `tokens` counts both kinds.
     """
 
-    def __init__(self, measured: Floats, prior: Floats | None = None) -> None:
+    def __init__(self, measured: Floats, tokens: int, prior: Floats | None = None) -> None:
         self.measured = measured
+        self._damping = float(np.clip(DAMPING * len(measured) / tokens, *DAMPING_RANGE))
         self._steering = measured if prior is None else measured + prior
         # Factors are of H over its mean diagonal, so that float32 suits inputs of any magnitude.
         self._mean = float(self._steering.diagonal().mean(dtype=np.float64)) or 1.0
@@ -54,21 +58,21 @@ class Hessian:
 
     @cached_property
     def importance(self) -> Floats:
-        return self._steering.diagonal() / np.float32(self._mean) + np.float32(DAMPING)
+        return self._steering.diagonal() / np.float32(self._mean) + np.float32(DAMPING_RANGE[0])
 
     @cached_property
     def curvature(self) -> Curvature:
-        return Curvature.of(self._damped(DAMPING, DAMPING_D))
+        return Curvature.of(self._damped(self._damping))
 
     @cached_property
     def _ridge(self) -> Floats:
-        damped = self._damped(RIDGE, RIDGE_D).T
+        damped = self._damped(RIDGE * self._damping).T
         lower = scipy.linalg.cholesky(damped, lower=True, overwrite_a=True, check_finite=False)
         return lower.astype(np.float32, copy=False)
 
-    def _damped(self, damping: float, d: float) -> Floats:
+    def _damped(self, damping: float) -> Floats:
         damped = self._steering / np.float32(self._mean)
-        np.fill_diagonal(damped, damped.diagonal() * (1 + d) + damping)
+        np.fill_diagonal(damped, damped.diagonal() + damping)
         return damped
 
 

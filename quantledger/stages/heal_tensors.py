@@ -28,11 +28,12 @@ class HealOptions(Stage):
     calibration: Annotated[Strings, Relation.CALIBRATION, Field(min_length=1)]
     tokens: int = Field(12_288, ge=2)
     """At most this many, sampled evenly from a longer text."""
-    ctx: int = Field(512, ge=2)
+    ctx: int = Field(256, ge=2)
+    """Many short windows cover more kinds of text than a few long ones, and run faster."""
     method: Literal["full", "scales"] = "full"
-    tensors: Annotated[Strings, Field(min_length=1)] = [".*"]
+    tensors: Strings = Field([".*"], min_length=1)
     """Only tensors whose names match one of these regular expressions may change."""
-    engine: EngineSettings = EngineSettings()
+    engine: EngineSettings = EngineSettings(flash_attention=True)
 
     @field_validator("tensors")
     @classmethod

@@ -22,7 +22,7 @@ def layer():
 
 def problem_of(inputs, weights, drift=None):
     pull = np.zeros_like(weights) if drift is None else drift.T @ inputs
-    return Problem(Hessian(inputs.T @ inputs), weights, pull)
+    return Problem(Hessian(inputs.T @ inputs, len(inputs)), weights, pull)
 
 
 def solve(problem, name, method="full", threads=2):
@@ -66,7 +66,8 @@ def test_plain_rounding_takes_the_nearest_level(layer, name):
 
 
 def test_drift_that_the_inputs_predict_is_absorbed(layer):
-    inputs, weights = layer
+    # Many tokens for each input: with few, the solver rightly distrusts the regression.
+    inputs, weights = layer[0][:, :128], layer[1][:, :128].copy()
     shift = np.random.default_rng(1).normal(0, 0.02, weights.shape).astype(np.float32)
     drift, wanted = inputs @ shift.T, inputs @ (weights + shift).T
 

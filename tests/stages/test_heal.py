@@ -18,7 +18,7 @@ from quantledger.stages.base import Job
 from quantledger.stages.calibration import calibration_windows
 from quantledger.stages.heal import Heal
 from quantledger.stages.heal_tensors import HealTensors
-from quantledger.stages.healing import fitting, memory, run
+from quantledger.stages.healing import fitting, memory
 from quantledger.stages.quantize import Quantize
 from quantledger.stages.transplant import Transplant
 from tests.measuring import run_steps, write
@@ -251,13 +251,16 @@ def test_a_quantized_reference_is_labelled(make, heal):
     assert not heal(make()).metrics.reference_quantized
 
 
+def job_for(models, text, folder, progress=lambda *_: None, **more):
+    paths = vars(models) | {"text": text}
+    artifacts = {"quant": SimpleNamespace(sha256="0" * 64)}
+    return Job(paths, artifacts, folder / "out", folder, 2, progress, **more)
+
+
 def test_progress_rises_to_its_total(make, text, tmp_path):
     seen = []
-    paths = vars(make()) | {"text": text}
-    artifacts = {"quant": SimpleNamespace(sha256="0" * 64)}
-    job = Job(paths, artifacts, tmp_path / "out", tmp_path, 2, lambda *pair: seen.append(pair))
 
-    metrics = config(HealTensors).run(job)
+    metrics = config(HealTensors).run(job_for(make(), text, tmp_path, lambda *at: seen.append(at)))
 
     assert len(seen) == len(metrics.tensors)
     assert seen == sorted(set(seen)) and seen[-1][0] == seen[-1][1]
@@ -341,9 +344,10 @@ def test_text_shorter_than_a_window_is_refused(make, heal, tmp_path):
         heal(make(), text=write(tmp_path / "short.txt", "a few words"))
 
 
-def test_work_past_the_memory_limit_is_refused_with_a_count_that_fits(make, heal, monkeypatch):
-    limit = heal(make(), tokens=TOKENS // 2).metrics.estimated_memory
-    monkeypatch.setattr(run, "default_limits", lambda _: Limits(max_memory=limit))
+def test_work_past_the_memory_limit_is_refused_with_a_count_that_fits(make, heal, text, tmp_path):
+    limits = Limits(max_memory=heal(make(), tokens=TOKENS // 2).metrics.estimated_memory)
 
     with pytest.raises(BadInput, match=f"tokens = {TOKENS // 2} fits"):
-        heal(make())
+        config(HealTensors).run(job_for(make(), text, tmp_path, limits=limits))
+
+    assert not list(tmp_path.iterdir())

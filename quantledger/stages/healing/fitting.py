@@ -69,7 +69,7 @@ class SharedInput:
     """What all the weights that read one input need of it, measured once."""
 
     def __init__(self, teacher: Floats, student: Floats) -> None:
-        self._hessian = Hessian(student.T @ student)
+        self._hessian = Hessian(student.T @ student, len(student))
         # E = (teacher - student) · Wᵀ, so this one square matrix gives every weight's pull.
         self._cross = (teacher - student).T @ student
 
@@ -98,7 +98,7 @@ class Residual:
 
     def fit(self, pair: Pair) -> Fit:
         inputs, drift = self._inputs, self._drift
-        hessian = Hessian(inputs.T @ inputs)
+        hessian = Hessian(inputs.T @ inputs, len(inputs))
         problems = _by_slab(pair, hessian, lambda rows, _: drift[:, rows].T @ inputs)
         return Fit(problems, inner(drift, drift), len(drift), "residual")
 
@@ -149,7 +149,7 @@ class Routing:
         for expert in range(pair.experts):
             inputs, rows = self._expert_inputs(expert), expert_rows(pair, expert)
             teacher, student = self._outputs(expert)
-            hessian = Hessian(inputs.T @ inputs, self._prior)
+            hessian = Hessian(inputs.T @ inputs, len(inputs) + PRIOR_TOKENS, self._prior)
             yield (
                 rows,
                 Problem(hessian, values(pair.reference, rows), (teacher - student).T @ inputs),
@@ -157,7 +157,8 @@ class Routing:
 
     def _expert_inputs(self, expert: int) -> Floats:
         tokens, slots = np.nonzero(self._student_choices == expert)
-        return self._inputs[tokens, slots % self._inputs.shape[1]]
+        inputs: Floats = self._inputs[tokens, slots % self._inputs.shape[1]]
+        return inputs
 
     def _outputs(self, expert: int) -> tuple[Floats, Floats]:
         """For the student's tokens. Where the teacher went elsewhere, there is no drift to see."""

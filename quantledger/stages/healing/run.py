@@ -7,6 +7,7 @@ import numpy as np
 
 from quantledger.errors import BadInput, Refused, StageFailed
 from quantledger.formats.replacements import ReplacementWriter
+from quantledger.formats.token_ids import Tokens
 from quantledger.kernels.solver import Solver
 from quantledger.runners.engine import Model, Tokenizer
 from quantledger.runners.watchdog.limits import default_limits
@@ -36,7 +37,7 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
         graph = survey(model, pairs, config.scope(pairs, quant), quant)
         count = config.tokens // config.ctx
         windows = calibration_windows(texts, Tokenizer(reference), config.ctx, count)
-        memory = _memory_if_it_fits(graph, *windows.shape, model.vocabulary_size, quant)
+        memory = _memory_if_it_fits(graph, windows, model.vocabulary_size, job.limits, quant)
 
         both = np.concatenate([windows, windows])
         wanted = np.zeros(both.shape, np.bool_)
@@ -70,15 +71,16 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
 
 
 def _memory_if_it_fits(
-    graph: Survey, windows: int, length: int, vocabulary: int, quant: Path
+    graph: Survey, windows: Tokens, vocabulary: int, limits: Limits, quant: Path
 ) -> int:
-    budget = default_limits(Limits()).max_memory
-    needs = [estimate_memory(graph, count, length, vocabulary) for count in range(1, windows + 1)]
+    budget = default_limits(limits).max_memory
+    length, counts = windows.shape[1], range(1, len(windows) + 1)
+    needs = [estimate_memory(graph, count, length, vocabulary) for count in counts]
     if budget is None or needs[-1] <= budget:
         return needs[-1]
     fitting = [count for count, need in enumerate(needs, 1) if need <= budget]
     advice = f"tokens = {fitting[-1] * length} fits" if fitting else "Not even one window fits"
     raise BadInput(
-        f"Healing {quant} on {windows * length} tokens needs about {needs[-1] / 2**30:.1f} GiB "
+        f"Healing {quant} on {windows.size} tokens needs about {needs[-1] / 2**30:.1f} GiB "
         f"of memory, and the limit is {budget / 2**30:.1f} GiB. {advice}."
     )
