@@ -86,8 +86,8 @@ def heal(
     options: RunOptions,
     quant: str,
     reference: Annotated[str, Option(metavar="MODEL", help="The model that it was made from.")],
-    calibration: Calibration,
     output: Output,
+    calibration: Calibration = None,
     tensors: Annotated[
         list[str] | None, Option(metavar="REGEX", help="Heal only the tensors that match.")
     ] = None,

@@ -50,7 +50,7 @@ class ProgressDisplay(Observer):
         left = f"{duration(max(1 - fraction, 0) / rate)} left" if rate else ""
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], total=1, completed=fraction, left=left)
-        elif left and now - self._last_line >= _SECONDS_BETWEEN_LINES:
+        elif left and fraction < 0.99 and now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
             terminal.say(f"  {self._title}: {fraction:.0%}, {left}", err=True)
 

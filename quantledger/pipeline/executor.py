@@ -65,6 +65,7 @@ class Execution:
         self.stage = self.plan.stages[step.name]
         self.attempt = self._begin()
         self.log = self.workspace.logs / f"{self.attempt.id}.log"
+        self.checkpoint = self.workspace.checkpoints / self.attempt.key
         self.outputs = {
             role: survey.result_location(step, self.attempt.key)
             if step.private
@@ -96,6 +97,8 @@ class Execution:
                 journal.ending = self._ended(outcome, ending, error)
         entry = self.workspace.ledger.of_attempt(self.attempt.id)
         assert entry is not None
+        if entry.record.outcome in ("succeeded", "invalid"):
+            files.remove(self.checkpoint)
         trip = ending.watched.trip if ending else None
         return Executed(
             entry.record, error and self._with_log(error, ending), bool(trip and trip.outside)
@@ -173,6 +176,7 @@ class Execution:
             scratch=scratch / "work",
             threads=self.threads,
             limits=launch.limits,
+            checkpoint=self.checkpoint,
         )
         job.scratch.mkdir(parents=True)
         job.output.parent.mkdir()

@@ -26,6 +26,8 @@ def find_garbage(workspace: Workspace) -> list[Garbage]:
     for path in workspace.own_entries(workspace.results):
         names = ", ".join(result.stem for result in path.glob("*"))
         found.append(Garbage(path, _size(path), f"cached {names or 'result'}"))
+    for path in workspace.own_entries(workspace.checkpoints):
+        found.append(Garbage(path, _size(path), "progress of an unfinished stage"))
     for path in workspace.own_entries(workspace.salvaged):
         found.append(Garbage(path, _size(path), "left at an output's path by a killed run"))
     return found

@@ -1,27 +1,23 @@
 """Resolves a plan into ordered steps. Every mistake in it is caught here, before anything runs."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 from quantledger.errors import BadInput
-from quantledger.gates.audit import NoEvidence
-from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.disjoint import OVERLAP_KIND
-from quantledger.gates.figures import split_metric
-from quantledger.gates.judge import UNCONDITIONAL
 from quantledger.gates.lineage import Lineage
 from quantledger.ledger.redact import Redactor
 from quantledger.pipeline import hub
 from quantledger.pipeline.drafts import OUTPUT_ROLE, Draft, draft, owner
+from quantledger.pipeline.gate_tables import checked_gates
 from quantledger.pipeline.locations import Location
+from quantledger.pipeline.order import ordered
 from quantledger.pipeline.plan import Plan, read_plan_file, validated
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.explain import suggest
-from quantledger.schemas.gates import CompleteGate, DisjointGate, Gate, ReleaseGate
 from quantledger.schemas.plan import FileTable, PlanFile
 from quantledger.schemas.protocol import UNKNOWN, Link, Protocol, Provenance, Step
 from quantledger.schemas.resources import Limits
@@ -74,7 +70,7 @@ class _Resolver:
         protocol = Protocol(
             steps=steps,
             declared=self.declared,
-            gates=self._gates(steps),
+            gates=checked_gates(self.written.gates, steps, self.redactor),
             release=self._release(steps),
         )
         published = {
@@ -232,7 +228,7 @@ class _Resolver:
         lineage = Lineage([], self.declared)
         steps, stages = {}, {}
         needs = {name: self._makers(reads.values()) for name, reads in links.items()}
-        for name in _ordered(needs):
+        for name in ordered(needs):
             for step_name, stage in self.drafts[name].stage.steps(name, lineage).items():
                 reads = links[name]
                 if not isinstance(stage, Command):
@@ -253,7 +249,7 @@ class _Resolver:
         }
         # Overlap is quick to find, and best known before hours of work on the wrong text.
         first = [name for name, step in steps.items() if step.kind == OVERLAP_KIND]
-        return [steps[name] for name in _ordered(needs, first)], stages
+        return [steps[name] for name in ordered(needs, first)], stages
 
     def _makers(self, links: Iterable[Link]) -> list[str]:
         """The stages behind these artifacts, through what is declared of them too."""
@@ -301,52 +297,3 @@ class _Resolver:
         consumed = {link.source for link in links if link.relation not in _NOT_CONSUMING}
         examined = [link.source for link in links if link.relation in _NOT_CONSUMING]
         return [name for name in dict.fromkeys([*self.outputs, *examined]) if name not in consumed]
-
-    def _gates(self, steps: list[Step]) -> dict[str, Gate]:
-        by_name = {step.name: step for step in steps}
-        gates = {}
-        for name, gate in self.written.gates.items():
-            if name in UNCONDITIONAL or (name == "disjoint") != isinstance(gate, DisjointGate):
-                raise BadInput(
-                    f"gates.{name}: fresh and bound take no options, and those of disjoint"
-                    " go under [gates.disjoint]."
-                )
-            if complaint := next(_gate_mistakes(gate, by_name), None):
-                raise BadInput(f"gates.{name}: {complaint}")
-            reason = gate.override and self.redactor.text(gate.override)
-            gates[name] = gate.model_copy(update={"override": reason})
-        return gates
-
-
-def _gate_mistakes(gate: Gate, steps: Mapping[str, Step]) -> Iterator[str]:
-    if isinstance(gate, CompleteGate | ReleaseGate):
-        for name in gate.evidence:
-            if name not in steps:
-                yield f'no stage is called "{name}".{suggest(name, steps)}'
-    elif not isinstance(gate, DisjointGate):
-        try:
-            step = steps[split_metric(gate.metric, steps)[0]]
-        except NoEvidence as lack:
-            yield str(lack)
-            return
-        measured = step.config.get("names") if step.kind == SUMMARY_KIND else None
-        for model in (gate.candidate, getattr(gate, "baseline", None)):
-            if model and isinstance(measured, list) and model not in measured:
-                hint = suggest(model, map(str, measured))
-                yield f'"{step.name}" has no candidate "{model}".{hint}'
-
-
-def _ordered(needs: Mapping[str, Collection[str]], first: Iterable[str] = ()) -> list[str]:
-    """Each after all that it needs, and otherwise as written."""
-    try:
-        TopologicalSorter(needs).prepare()
-    except CycleError as error:
-        raise BadInput(f"These stages form a cycle: {' → '.join(error.args[1])}.") from None
-    ordered: dict[str, None] = {}
-    pending = [*first, *needs][::-1]
-    while pending:
-        if waiting := [name for name in needs[pending[-1]] if name not in ordered]:
-            pending += waiting[::-1]
-        else:
-            ordered[pending.pop()] = None
-    return list(ordered)

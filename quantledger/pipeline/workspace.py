@@ -25,6 +25,8 @@ class Workspace:
         """Outputs that a later result replaced, by sha256."""
         self.salvaged = self.path / "salvaged"
         """What stood at an output's path when a killed run was undone."""
+        self.checkpoints = self.path / "checkpoints"
+        """What unfinished steps have saved, by key."""
         self.logs = self.path / "logs"
         if create and not self.path.exists():
             self.path.mkdir(parents=True, exist_ok=True)

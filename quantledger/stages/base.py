@@ -35,6 +35,8 @@ class Job:
     threads: int
     progress: Progress = _unheard
     limits: Limits = field(default_factory=Limits)
+    checkpoint: Path | None = None
+    """A folder, perhaps not made yet, that the next attempt at this key finds as it was left."""
 
 
 class Ancestry(Protocol):
