@@ -16,6 +16,8 @@ from quantledger.cli import (
     model_commands,
     plan_commands,
     receipt_commands,
+    report_command,
+    tool_commands,
 )
 from quantledger.errors import BadInput, QuantledgerError, from_os_error
 
@@ -27,7 +29,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (plan_commands, model_commands, measure_commands, receipt_commands, ledger_commands):
+for module in (
+    plan_commands,
+    model_commands,
+    measure_commands,
+    tool_commands,
+    receipt_commands,
+    report_command,
+    ledger_commands,
+):
     app.add_typer(module.app)
 
 

@@ -1,0 +1,5 @@
+"""inspect, diff, patch and explain."""
+
+import typer
+
+app = typer.Typer()
