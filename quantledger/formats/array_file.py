@@ -21,6 +21,14 @@ _DESCRIPTION_KEY = "quantledger"
 _TYPE_LETTERS = {"f": "F", "i": "I", "u": "U"}
 
 
+def require_room(path: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise StageFailed(
+            f"{path.name} needs {size / 1e6:,.1f} MB, but the disk of {path.parent} "
+            f"has {free / 1e6:,.1f} MB free"
+        )
+
+
 class ArrayWriter:
     """Lays out the whole file first, so that a lack of disk space shows before the work is done."""
 
@@ -42,12 +50,7 @@ class ArrayWriter:
         header = json.dumps(table).encode()
         header += b" " * (-len(header) % 8)
         self._data_start = 8 + len(header)
-        size, free = self._data_start + end, shutil.disk_usage(path.parent).free
-        if size > free:
-            raise StageFailed(
-                f"{path.name} needs {size / 1e6:,.1f} MB, but the disk of {path.parent} "
-                f"has {free / 1e6:,.1f} MB free"
-            )
+        require_room(path, self._data_start + end)
         self._file = path.open("wb")
         self._file.write(len(header).to_bytes(8, "little") + header)
 

@@ -46,12 +46,12 @@ class Document:
         if self.record_text is not None:
             for start in range(0, len(self.record_text), _BLOCK_CHARACTERS):
                 yield self.record_text[start : start + _BLOCK_CHARACTERS]
-        elif self.messages is None:
+        elif self.is_plain:
             yield from _plain_blocks(self.path)
 
     @property
-    def text(self) -> str:
-        return "".join(self.blocks())
+    def is_plain(self) -> bool:
+        return self.record_text is None and self.messages is None
 
 
 def read_documents(path: Path) -> Iterator[Document]:

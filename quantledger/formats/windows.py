@@ -11,9 +11,12 @@ import numpy as np
 from quantledger.errors import BadInput
 from quantledger.formats.array_file import ArrayFile, write_arrays
 from quantledger.formats.gguf_header import read_header
+from quantledger.formats.gguf_metadata import Metadata
 from quantledger.formats.token_ids import Tokens
 from quantledger.schemas.base import Model, Sha256
 from quantledger.schemas.metrics import WindowsMetrics
+
+_TOKENS_KEY = "tokenizer.ggml.tokens"
 
 
 class Window(Model):
@@ -72,6 +75,11 @@ class WindowSet:
         if self.vocabulary not in (None, vocabulary_digest(model)):
             raise BadInput(f"{model} has another vocabulary than the one that made the windows")
 
+    def require_predictions(self) -> None:
+        for window in self.windows:
+            if not window.predicted:
+                raise BadInput(f"The window {window.name} has one token, so nothing predicts it")
+
     def metrics(self) -> WindowsMetrics:
         return WindowsMetrics(
             windows=len(self.windows),
@@ -82,8 +90,17 @@ class WindowSet:
         )
 
 
+def vocabulary(model: Path) -> list[str]:
+    tokens: list[str] = _with_tokenizer(model)[_TOKENS_KEY]
+    return tokens
+
+
 def vocabulary_digest(model: Path) -> str:
-    tokens = read_header(model).metadata.encoded.get("tokenizer.ggml.tokens")
-    if tokens is None:
+    return hashlib.sha256(_with_tokenizer(model).encoded[_TOKENS_KEY]).hexdigest()
+
+
+def _with_tokenizer(model: Path) -> Metadata:
+    metadata = read_header(model).metadata
+    if _TOKENS_KEY not in metadata:
         raise BadInput(f"{model} holds no tokenizer")
-    return hashlib.sha256(tokens).hexdigest()
+    return metadata

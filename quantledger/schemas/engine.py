@@ -17,4 +17,4 @@ class EngineSettings(Model):
 
     gpu_layers: int = -1
     """Layers to put on the GPU, where the engine has one; -1 is all of them."""
-    flash_attention: bool = False
+    flash_attention: bool = True

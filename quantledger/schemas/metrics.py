@@ -105,6 +105,8 @@ class KldMetrics(Model):
     candidates: list[CandidateFigures]
     pairs: list[Pair]
     """Every ordered pair of candidates."""
+    measured_by: str | None = None
+    """The outside tool whose own figures these are. It gives no intervals and no pairs."""
 
 
 class WorstToken(Model):
@@ -137,6 +139,13 @@ class WindowsMetrics(Model):
     """What markers in the text became. None if no tokenizer was used."""
 
 
+class ShiftedLosses(Model):
+    """By how many nats the loss would rise if each row were meant for a neighbouring token."""
+
+    earlier: float
+    later: float
+
+
 class ReferenceMetrics(Model):
     tokens: int
     vocabulary: int
@@ -145,12 +154,15 @@ class ReferenceMetrics(Model):
     reproduction_kld: float | None
     """The largest divergence that was found between a rebuilt row and the engine's own."""
     why_logits: str | None
+    shifted_losses: ShiftedLosses | None = None
+    """Of a command engine's dump."""
 
 
 class ScoreMetrics(Model):
     windows: int
     tokens: int
     mean_kld: float
+    shifted_losses: ShiftedLosses | None = None
 
 
 class OverlapSpan(Model):

@@ -1,13 +1,13 @@
 """Turns the per-token scores of several candidates into figures, intervals and comparisons."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from quantledger.errors import Refused
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Strings
-from quantledger.schemas.metrics import KldMetrics, OverlapMetrics, WorstTokens
+from quantledger.schemas.metrics import CandidateFigures, KldMetrics, OverlapMetrics, WorstTokens
 from quantledger.stages.base import Job, Stage
 
 
@@ -22,6 +22,8 @@ class KldSummary(Stage):
     overlaps: Annotated[Strings, Relation.DATA] = []
     """Overlap steps on the same windows, which tell which windows are clean."""
     seed: int = Field(0, ge=0)
+    measured_by: Literal["llama-perplexity"] | None = None
+    """If given, `scores` hold that tool's figures and nothing per token."""
 
     @model_validator(mode="after")
     def _names_each_score(self) -> Self:
@@ -30,6 +32,9 @@ class KldSummary(Stage):
         return self
 
     def run(self, job: Job) -> KldMetrics:
+        if self.measured_by:
+            return self._collected(job)
+
         from quantledger.formats.scores import read_scores
         from quantledger.stages.measuring.summary import summarize
 
@@ -55,6 +60,16 @@ class KldSummary(Stage):
         worst = {name: description.worst for name, description in descriptions.items()}
         job.output.write_text(WorstTokens(candidates=worst).model_dump_json(), encoding="utf-8")
         return summarize(scores, first.windows, overlapping if self.overlaps else None, self.seed)
+
+    def _collected(self, job: Job) -> KldMetrics:
+        candidates = [
+            CandidateFigures.model_validate_json(job.paths[step].read_bytes()).model_copy(
+                update={"name": name}
+            )
+            for name, step in zip(self.names, self.scores, strict=True)
+        ]
+        job.output.write_text(WorstTokens(candidates={}).model_dump_json(), encoding="utf-8")
+        return KldMetrics(candidates=candidates, pairs=[], measured_by=self.measured_by)
 
 
 KIND = KldSummary

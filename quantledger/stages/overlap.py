@@ -20,14 +20,15 @@ class ScansCalibration(MayTokenize):
 
     def scan(self, job: Job, sources: list[str]) -> "tuple[WindowSet, OverlapMetrics]":
         from quantledger.formats.windows import WindowSet
-        from quantledger.stages.measuring.corpus import load_tokenizer, token_documents
+        from quantledger.stages.measuring.corpus import token_documents
         from quantledger.stages.measuring.sharing import find_overlap
+        from quantledger.stages.measuring.tokenizers import LazyTokenizer
 
         window_set = WindowSet.read(job.paths[self.windows])
         tokenizer = None
         if self.tokenizer:
             window_set.require_vocabulary(job.paths[self.tokenizer])
-            tokenizer = load_tokenizer(job.paths[self.tokenizer])
+            tokenizer = LazyTokenizer(job.paths[self.tokenizer])
         documents = (
             document
             for source in sources

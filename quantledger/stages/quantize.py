@@ -1,4 +1,4 @@
-"""Quantize a model with the embedded engine, as llama-quantize does."""
+"""Quantize a model with the embedded engine, or with the user's own llama-quantize."""
 
 import re
 from collections import Counter
@@ -8,13 +8,14 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, ValidationInfo, model_validator
 
 from quantledger.errors import BadInput
 from quantledger.formats.ggml_types import TYPES, type_name
 from quantledger.formats.gguf_header import TensorInfo, read_tensors
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Strings
+from quantledger.schemas.outside import LlamaTool, LlamaToolSpec
 from quantledger.stages.base import Ancestry, Job, Stage
 from quantledger.stages.imatrix import Imatrix, ImatrixOptions
 
@@ -35,25 +36,26 @@ QUANTIZED_TYPES = [each.name for each in TYPES.values() if each.block_weights > 
 TENSOR_TYPES = [*FLOAT_TYPES, *(name for name in QUANTIZED_TYPES if name not in ("Q8_1", "Q8_K"))]
 
 
-def _one_of(typed: str, names: Collection[str], what: str) -> str:
+def _one_of(typed: str, names: Collection[str], what: str, info: ValidationInfo) -> str:
     name = typed.strip().upper()
-    if name in names:
+    # A newer llama-quantize may have types that we do not know.
+    if name in names or (info.data.get("llama_quantize") and name.isidentifier()):
         return name
     nearest = get_close_matches(name, names, n=1)
     hint = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(names)}"
     raise ValueError(f"{typed!r} is not a {what}; {hint}")
 
 
-def _file_type(typed: str) -> str:
-    name = _one_of(typed, [*FILE_TYPES, *ALIASES], "quantization type")
+def _file_type(typed: str, info: ValidationInfo) -> str:
+    name = _one_of(typed, [*FILE_TYPES, *ALIASES], "quantization type", info)
     return ALIASES.get(name, name)
 
 
-def _tensor_type(typed: str) -> str:
-    return _one_of(typed, TENSOR_TYPES, "tensor type")
+def _tensor_type(typed: str, info: ValidationInfo) -> str:
+    return _one_of(typed, TENSOR_TYPES, "tensor type", info)
 
 
-def _overrides(typed: list[str]) -> list[str]:
+def _overrides(typed: list[str], info: ValidationInfo) -> list[str]:
     overrides = []
     for override in typed:
         pattern, _, name = (part.strip() for part in override.rpartition("="))
@@ -63,7 +65,7 @@ def _overrides(typed: list[str]) -> list[str]:
             re.compile(pattern)
         except re.error as error:
             raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-        overrides.append(f"{pattern}={_tensor_type(name)}")
+        overrides.append(f"{pattern}={_tensor_type(name, info)}")
     return overrides
 
 
@@ -84,8 +86,9 @@ class Quantize(ImatrixOptions):
     kind = "quantize"
     version = 1
     suffix = ".gguf"
-    uses_engine = True
 
+    llama_quantize: LlamaToolSpec | None = None
+    """The user's own program, to run instead of the embedded engine."""
     type: Annotated[str, AfterValidator(_file_type)]
     calibration: Annotated[Strings, Relation.CALIBRATION] = []
     imatrix: Annotated[str | None, Relation.WEIGHTS] = None
@@ -111,6 +114,10 @@ class Quantize(ImatrixOptions):
             raise ValueError(f"the engine ignores tensor_types when type is {self.type}")
         if self.include_weights + self.exclude_weights and not (self.calibration or self.imatrix):
             raise ValueError("include_weights and exclude_weights need calibration or imatrix")
+        if self.llama_imatrix and not self.calibration:
+            raise ValueError("llama_imatrix needs calibration")
+        if self.llama_quantize and self.include_weights and self.exclude_weights:
+            raise ValueError("llama-quantize takes include_weights or exclude_weights, not both")
         return self
 
     def steps(self, name: str, ancestry: Ancestry) -> dict[str, Stage]:
@@ -131,31 +138,23 @@ class Quantize(ImatrixOptions):
 
     def run(self, job: Job) -> QuantizeMetrics:
         from quantledger.formats.imatrix import read_imatrix
-        from quantledger.runners.engine.quantizer import Recipe, quantize
 
         if self.calibration:
             raise NotImplementedError("with calibration, quantize runs only as its steps")
         source = job.paths[self.model]
         tensor_types = self._types_by_tensor(source)
-        importance, windows = {}, 0
+        matrix, covered = None, []
         if self.imatrix:
             matrix = read_imatrix(job.paths[self.imatrix])
-            names = self._covered(matrix, job.paths[self.imatrix], source)
-            importance = {name: matrix.weights[name].importance() for name in names}
-            windows = matrix.windows
-        recipe = Recipe(
-            file_type=self.type,
-            tensor_types=tensor_types,
-            output_type=self.output_type,
-            embedding_type=self.embedding_type,
-            pure=self.pure,
-            leave_output=self.leave_output,
-            importance=importance,
-            importance_windows=windows,
-        )
-        converted = quantize(source, job.output, recipe, job.threads, job.progress)
+            covered = self._covered(matrix, job.paths[self.imatrix], source)
+        if self.llama_quantize:
+            self._with_tool(self.llama_quantize, job, tensor_types)
+        else:
+            self._embedded(job, tensor_types, matrix, covered)
 
-        tensors = read_tensors(job.output).values()
+        before, tensors = read_tensors(source), read_tensors(job.output).values()
+        unchanged = {(tensor.name, tensor.type_id) for tensor in before.values()}
+        converted = {each.name for each in tensors if (each.name, each.type_id) not in unchanged}
         weights = sum(prod(tensor.shape) for tensor in tensors)
         return QuantizeMetrics(
             size=job.output.stat().st_size,
@@ -163,8 +162,49 @@ class Quantize(ImatrixOptions):
             bits_per_weight=8 * sum(tensor.size for tensor in tensors) / weights,
             tensor_types=Counter(sorted(type_name(tensor.type_id) for tensor in tensors)),
             converted=len(converted),
-            converted_with_importance=len(converted & importance.keys()),
+            converted_with_importance=len(converted.intersection(covered)),
         )
+
+    def _embedded(
+        self,
+        job: Job,
+        tensor_types: dict[str, str],
+        matrix: "ImportanceMatrix | None",
+        covered: list[str],
+    ) -> None:
+        from quantledger.runners.engine.quantizer import Recipe, quantize
+
+        recipe = Recipe(
+            file_type=self.type,
+            tensor_types=tensor_types,
+            output_type=self.output_type,
+            embedding_type=self.embedding_type,
+            pure=self.pure,
+            leave_output=self.leave_output,
+            importance={name: matrix.weights[name].importance() for name in covered if matrix},
+            importance_windows=matrix.windows if matrix else 0,
+        )
+        quantize(job.paths[self.model], job.output, recipe, job.threads, job.progress)
+
+    def _with_tool(self, tool: LlamaTool, job: Job, tensor_types: dict[str, str]) -> None:
+        from quantledger.stages.outside.quantizing import run_quantize
+
+        switches = {
+            "--pure": self.pure,
+            "--leave-output-tensor": self.leave_output,
+            "--allow-requantize": self.allow_requantize,
+        }
+        valued = [
+            ("--output-tensor-type", self.output_type),
+            ("--token-embedding-type", self.embedding_type),
+            *(("--tensor-type", f"^{re.escape(name)}$={to}") for name, to in tensor_types.items()),
+            *(("--include-weights", part) for part in self.include_weights),
+            *(("--exclude-weights", part) for part in self.exclude_weights),
+        ]
+        options = [switch for switch, chosen in switches.items() if chosen]
+        options += [word for flag, value in valued if value for word in (flag, value)]
+        matrix = job.paths[self.imatrix] if self.imatrix else None
+        run_quantize(tool, job, job.paths[self.model], matrix, self.type, options)
 
     def _types_by_tensor(self, model: Path) -> dict[str, str]:
         """Apply the overrides to a model's names, and refuse what its header already rules out."""

@@ -5,29 +5,48 @@ from typing import Annotated
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.engine import EngineSettings
 from quantledger.schemas.metrics import ReferenceMetrics
-from quantledger.stages.base import Job, Stage
+from quantledger.schemas.outside import CommandEngine, LogitEngine
+from quantledger.stages.base import Job
+from quantledger.stages.outside.base import MayRunOutside
 
 
-class ReferenceLogits(Stage):
+class ReferenceLogits(MayRunOutside):
     kind = "reference-logits"
-    version = 1
+    version = 2
     suffix = ".logits"
     private = True
-    uses_engine = True
 
     reference: Annotated[str, Relation.REFERENCE]
     windows: Annotated[str, Relation.WINDOWS]
-    engine: EngineSettings = EngineSettings()
+    engine: LogitEngine = EngineSettings()
 
     def run(self, job: Job) -> ReferenceMetrics:
-        from quantledger.formats.windows import WindowSet
-        from quantledger.runners.engine import Model
-        from quantledger.stages.measuring.reference import write_reference
+        from quantledger.formats.windows import WindowSet, vocabulary_digest
+        from quantledger.stages.measuring import reference
+        from quantledger.stages.outside.command_engine import EngineRunner
 
+        path, windows_sha256 = job.paths[self.reference], job.artifacts[self.windows].sha256
         window_set = WindowSet.read(job.paths[self.windows])
-        window_set.require_vocabulary(job.paths[self.reference])
-        with Model(job.paths[self.reference], self.engine, job.threads) as model:
-            return write_reference(job, model, window_set, job.artifacts[self.windows].sha256)
+        if isinstance(self.engine, CommandEngine):
+            runner = EngineRunner(self.engine, job, self.reference, window_set)
+            metrics = reference.write_logits(
+                job.output,
+                reference.Description(
+                    windows_sha256=windows_sha256,
+                    vocabulary=vocabulary_digest(path),
+                    plain_weights=False,
+                ),
+                runner.logits(),
+                (window_set.rows, runner.vocabulary_size),
+                "a command engine shows no hidden states",
+            )
+            return metrics.model_copy(update={"shifted_losses": runner.alignment.losses()})
+
+        from quantledger.runners.engine import Model
+
+        window_set.require_vocabulary(path)
+        with Model(path, self.engine, job.threads) as model:
+            return reference.write_reference(job, model, window_set, windows_sha256)
 
 
 KIND = ReferenceLogits

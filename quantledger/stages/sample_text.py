@@ -30,7 +30,7 @@ class TextMetrics(Model):
 
 class SampleText(Stage):
     kind = "sample-text"
-    version = 1
+    version = 2
     suffix = ""
     uses_engine = True
     sampled_domains: ClassVar[int] = len(DOMAINS)

@@ -19,13 +19,13 @@ class Windows(CutsWindows, MayTokenize):
 
     def run(self, job: Job) -> WindowsMetrics:
         from quantledger.formats.windows import WindowSet, vocabulary_digest
-        from quantledger.stages.measuring.corpus import load_tokenizer
         from quantledger.stages.measuring.cutting import cut_windows
+        from quantledger.stages.measuring.tokenizers import LazyTokenizer
 
         tokenizer = vocabulary = None
         if self.tokenizer:
             vocabulary = vocabulary_digest(job.paths[self.tokenizer])
-            tokenizer = load_tokenizer(job.paths[self.tokenizer])
+            tokenizer = LazyTokenizer(job.paths[self.tokenizer])
         cuts, short_documents = cut_windows(job.paths[self.text], tokenizer, self)
         window_set = WindowSet.of(cuts, vocabulary)
         window_set.write(job.output)

@@ -15,7 +15,7 @@ RECORDS = '{"text": "one\\ntwo", "url": 3}\n{"text": "日本語\u2028"}\n'
 
 
 def contents(path):
-    return [(found.name, found.domain, found.text) for found in read_documents(path)]
+    return [(found.name, found.domain, "".join(found.blocks())) for found in read_documents(path)]
 
 
 @pytest.mark.parametrize("clean", ["one\n\n\n\n\ntwo\n", RECORDS])

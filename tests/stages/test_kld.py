@@ -119,6 +119,16 @@ def test_hidden_states_stand_in_for_logits(files, tmp_path, monkeypatch, archite
     assert metrics["it"].candidates[0].mean_kld == pytest.approx(kld, abs=1e-6)
 
 
+def test_a_head_with_an_output_bias_is_reproduced(files, tmp_path):
+    model = write_tiny_model(tmp_path / "model.gguf", "qwen2", output_bias=True)
+    plain = write_tiny_model(tmp_path / "plain.gguf", "qwen2")
+    metrics, paths = measure(tmp_path, model, plain, files.text, **SMALL)
+    assert metrics["it/reference"].storage == "hidden states"
+    kld = plain_kld(model, plain, paths["it/windows"]).mean()
+    assert kld > 0.1  # the two differ in the bias alone
+    assert metrics["it"].candidates[0].mean_kld == pytest.approx(kld, abs=1e-6)
+
+
 @pytest.mark.parametrize("type_name", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M"])
 def test_a_model_against_itself_gives_exactly_zero(files, tmp_path, type_name):
     model = quantize(write_tiny_model(tmp_path / "model.gguf", width=256), type_name)
@@ -246,17 +256,17 @@ def test_a_window_past_the_learned_positions_is_refused(files, tmp_path):
 
 
 def test_a_variant_isolates_one_engine_setting(files, tmp_path):
-    variants = {"flash": {"flash_attention": True}}
+    variants = {"plain": {"flash_attention": False}}
     metrics, _ = measure(tmp_path, files.model, files.model, files.text, variants=variants, **SMALL)
-    off, on = metrics["it"].candidates
-    assert (off.name, on.name) == ("candidate", "candidate@flash")
-    assert off.mean_kld == 0 < on.mean_kld < 1e-3
+    same, varied = metrics["it"].candidates
+    assert (same.name, varied.name) == ("candidate", "candidate@plain")
+    assert same.mean_kld == 0 < varied.mean_kld < 1e-3
     assert metrics["it"].pairs[1].metrics["mean_kld"].ratio is None
 
     stage = Kld(reference="model", candidates="model", text="text", variants=variants, **SMALL)
     metrics, _ = run_steps(stage, tmp_path, model=files.model, text=files.text)
     (alone,) = metrics["it"].candidates
-    assert (alone.name, alone.mean_kld) == ("model@flash", on.mean_kld)
+    assert (alone.name, alone.mean_kld) == ("model@plain", varied.mean_kld)
 
 
 @pytest.mark.parametrize(
@@ -266,7 +276,7 @@ def test_a_variant_isolates_one_engine_setting(files, tmp_path):
         ({"candidates": ["a", "a"]}, "listed twice"),
         ({"candidates": []}, "at least 1"),
         ({"variants": {"x": {"flash": True}}}, "flash_attention"),
-        ({"variants": {"x": {"flash_attention": False}}}, "changes no setting"),
+        ({"variants": {"x": {"flash_attention": True}}}, "changes no setting"),
     ],
 )
 def test_senseless_settings_are_refused(settings, cause):
@@ -376,7 +386,7 @@ def test_the_best_temperature_is_the_one_that_the_text_was_sampled_at(files, tmp
 def test_agrees_with_llama_perplexity_on_the_same_tokens(files, tmp_path):
     def llama_perplexity(model, *options):
         command = [stock.tool("llama-perplexity"), "-m", model, "-f", files.text, "-c", "512"]
-        command += ["-b", "512", "--chunks", "8", "-fa", "off", "-t", "2"]
+        command += ["-b", "512", "--chunks", "8", "-t", "2"]
         command += ["--kl-divergence-base", tmp_path / "base", *options]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 

@@ -25,7 +25,7 @@ def tiny(tmp_path_factory):
 
 
 def texts(folder):
-    return {document.domain: document.text for document in read_documents(folder)}
+    return {document.domain: "".join(document.blocks()) for document in read_documents(folder)}
 
 
 def runs(model, *documents):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from jinja2 import TemplateError
@@ -13,9 +13,7 @@ from quantledger.errors import BadInput
 from quantledger.formats.gguf_header import read_header
 from quantledger.formats.text import Message
 from quantledger.formats.token_ids import Tokens
-
-if TYPE_CHECKING:
-    from quantledger.runners.engine import Tokenizer
+from quantledger.stages.measuring.tokenizers import Tokenizer
 
 _PLACEHOLDER = "\ue000reply\ue001"
 _MARKER_CHARACTERS = 16
@@ -27,7 +25,7 @@ def _reject(message: str) -> NoReturn:
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: "Tokenizer") -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         metadata = read_header(tokenizer.path).metadata
         if "tokenizer.chat_template" not in metadata:

@@ -6,16 +6,13 @@ Calibration, evaluation and the overlap check all read through here, so they see
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quantledger.errors import BadInput
 from quantledger.formats.text import domain_files, read_documents
 from quantledger.formats.token_ids import MANIFEST, Tokens, read_ids, read_manifest
-
-if TYPE_CHECKING:
-    from quantledger.runners.engine import Tokenizer
+from quantledger.stages.measuring.tokenizers import Tokenizer
 
 _LEAD_CHARACTERS = 256
 _CUTS_TO_TRY = 8
@@ -43,14 +40,7 @@ class TokenDocument:
         return np.concatenate(chunks)
 
 
-def load_tokenizer(model: Path) -> "Tokenizer":
-    """Imports the engine only now, so that token ids can be read without it."""
-    from quantledger.runners.engine import Tokenizer
-
-    return Tokenizer(model)
-
-
-def token_documents(path: Path, tokenizer: "Tokenizer | None") -> Iterator[TokenDocument]:
+def token_documents(path: Path, tokenizer: Tokenizer | None) -> Iterator[TokenDocument]:
     """Without a tokenizer, each file is one document of token ids."""
     if (path / MANIFEST).is_file():
         yield from _listed_documents(path, tokenizer)
@@ -72,7 +62,7 @@ def token_documents(path: Path, tokenizer: "Tokenizer | None") -> Iterator[Token
             yield TokenDocument(document.name, document.domain, [tokens], turns)
 
 
-def encode_blocks(blocks: Iterable[str], tokenizer: "Tokenizer") -> Iterator[Tokens]:
+def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Tokens]:
     """The tokens of the joined blocks, BOS first, without holding them all.
 
     Text is cut only where the tokenizer itself puts a boundary. Each piece is encoded behind the
@@ -90,7 +80,7 @@ def encode_blocks(blocks: Iterable[str], tokenizer: "Tokenizer") -> Iterator[Tok
     yield tokenizer.encode(text)[lead_tokens:]
 
 
-def _token_boundary(before: str, block: str, tokenizer: "Tokenizer") -> int | None:
+def _token_boundary(before: str, block: str, tokenizer: Tokenizer) -> int | None:
     """An offset early in `block`, after a word, where what follows changes no earlier token."""
     word_ends = (
         offset
@@ -106,7 +96,7 @@ def _token_boundary(before: str, block: str, tokenizer: "Tokenizer") -> int | No
     return None
 
 
-def _listed_documents(folder: Path, tokenizer: "Tokenizer | None") -> Iterator[TokenDocument]:
+def _listed_documents(folder: Path, tokenizer: Tokenizer | None) -> Iterator[TokenDocument]:
     for entry in read_manifest(folder):
         path = folder / f"{entry.name}.txt"
         tokens = np.concatenate(list(read_ids(path)))

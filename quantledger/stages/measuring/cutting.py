@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from quantledger.errors import BadInput
 from quantledger.formats.token_ids import Tokens
@@ -11,9 +10,7 @@ from quantledger.formats.windows import Window
 from quantledger.stages.measuring.corpus import TokenDocument, token_documents
 from quantledger.stages.measuring.selection import evenly_spaced, fair_shares
 from quantledger.stages.measuring.settings import CutsWindows
-
-if TYPE_CHECKING:
-    from quantledger.runners.engine import Tokenizer
+from quantledger.stages.measuring.tokenizers import Tokenizer
 
 Cut = tuple[Window, Tokens]
 
@@ -27,10 +24,9 @@ class _Domain:
 
 
 def cut_windows(
-    path: Path, tokenizer: "Tokenizer | None", settings: CutsWindows
+    path: Path, tokenizer: Tokenizer | None, settings: CutsWindows
 ) -> tuple[list[Cut], int]:
     """The windows, and how many documents were too short for one."""
-    bos = tokenizer.bos if tokenizer else None
     enough = settings.windows if settings.spacing == "consecutive" else None
     domains: dict[str, _Domain] = {}
     for document in token_documents(path, tokenizer):
@@ -39,7 +35,7 @@ def cut_windows(
             continue
         # A window more than is needed, so that stopping early makes no false tail.
         tokens = document.tokens((enough + 1) * settings.ctx if enough and settings.ctx else None)
-        cuts = list(_cut(document, tokens, settings, bos))
+        cuts = list(_cut(document, tokens, settings, tokenizer))
         domain.cuts += cuts
         domain.short_documents += not cuts
         domain.longest = max(domain.longest, len(tokens))
@@ -57,7 +53,7 @@ def cut_windows(
 
 
 def _cut(
-    document: TokenDocument, tokens: Tokens, settings: CutsWindows, bos: int | None
+    document: TokenDocument, tokens: Tokens, settings: CutsWindows, tokenizer: Tokenizer | None
 ) -> Iterator[Cut]:
     def cut(name: str, tokens: Tokens, prompt: int) -> Cut:
         return Window(name=name, domain=document.domain, length=len(tokens), prompt=prompt), tokens
@@ -65,6 +61,7 @@ def _cut(
     if document.prompt is not None:
         yield cut(document.name, tokens, document.prompt)
         return
+    bos = tokenizer.bos if tokenizer else None
     if document.turns is not None:
         spans = _turn_spans(document.turns, settings)
     elif settings.ctx is not None:

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantledger.errors import BadInput, StageFailed
-from quantledger.formats.gguf_header import read_tensors
+from quantledger.errors import StageFailed
 from quantledger.formats.token_ids import Tokens
 from quantledger.formats.windows import Window, WindowSet
-from quantledger.runners.engine import Model, Node
 from quantledger.stages.base import Progress
 from quantledger.stages.measuring.faults import require_usable
+
+if TYPE_CHECKING:
+    from quantledger.runners.engine import Model, Node
 
 BATCH = 512
 LOGITS_AT_ONCE = 1 << 26
@@ -43,27 +45,25 @@ class StatesTap:
     def __init__(self) -> None:
         self.states: NDArray[np.float32] | None = None
 
-    def wants(self, node: Node) -> bool:
+    def wants(self, node: "Node") -> bool:
         return node.name == "result_norm"
 
-    def visit(self, node: Node) -> None:
+    def visit(self, node: "Node") -> None:
         self.states = node.read().reshape(-1, node.shape[-1]).astype(np.float32)
 
 
+def rows_at_once(vocabulary_size: int) -> int:
+    return max(LOGITS_AT_ONCE // vocabulary_size, 1)
+
+
 def engine_logits(
-    model: Model, window_set: WindowSet, progress: Progress, tap: StatesTap | None
+    model: "Model", window_set: WindowSet, progress: Progress, tap: StatesTap | None
 ) -> Iterator[LogitChunk]:
     """The batches depend on the windows and the vocabulary alone, so all models share them."""
     longest = max(window.length for window in window_set.windows)
-    if longest > model.trained_length and "position_embd.weight" in read_tensors(model.path):
-        raise BadInput(
-            f"{model.path} knows {model.trained_length} positions, but a window has {longest}"
-        )
-    for window in window_set.windows:
-        if not window.predicted:
-            raise BadInput(f"The window {window.name} has one token, so nothing predicts it")
+    window_set.require_predictions()
     most_rows = max(len(window.predicted) for window in window_set.windows)
-    outputs = min(most_rows, max(LOGITS_AT_ONCE // model.vocabulary_size, 1))
+    outputs = min(most_rows, rows_at_once(model.vocabulary_size))
     done = 0
     with model.context(
         tokens=longest, outputs=outputs, tap=tap, batch=min(longest, BATCH)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from quantledger.formats.gguf_header import TensorInfo, read_header, read_tensors
-from quantledger.runners.engine import dequantize
 from quantledger.schemas.base import Model
 
 Floats = NDArray[np.float32]
@@ -72,7 +71,7 @@ class Head:
     def _weights(self, tokens: slice) -> Floats:
         weights = self._expanded.get(tokens.start)
         if weights is None:
-            weights = dequantize(self.shape.type_id, self.packed(tokens))
+            weights = _dequantize(self.shape.type_id, self.packed(tokens))
             weights = weights.reshape(-1, self.shape.width)
             if 4 * tokens.stop * self.shape.width <= _EXPANDED_BYTES:
                 self._expanded[tokens.start] = weights
@@ -89,7 +88,7 @@ def possible_heads(model: Path, threads: int) -> Iterator[Head]:
     packed = _bytes(weights).reshape(vocabulary, -1)
     bias = None
     if stored_bias := tensors.get("output.bias"):
-        bias = dequantize(stored_bias.type_id, _bytes(stored_bias))
+        bias = _dequantize(stored_bias.type_id, _bytes(stored_bias))
     architecture = metadata["general.architecture"]
     scale = metadata.get(f"{architecture}.logit_scale") or 1.0
     # Granite divides by its logit scale, and Command R multiplies.
@@ -103,6 +102,12 @@ def possible_heads(model: Path, threads: int) -> Iterator[Head]:
             cap=metadata.get(f"{architecture}.final_logit_softcapping"),
         )
         yield Head(packed.__getitem__, bias, shape, threads)
+
+
+def _dequantize(type_id: int, packed: NDArray[np.uint8]) -> Floats:
+    from quantledger.runners.engine import dequantize  # full logits are read without the engine
+
+    return dequantize(type_id, packed)
 
 
 def _bytes(tensor: TensorInfo) -> NDArray[np.uint8]:

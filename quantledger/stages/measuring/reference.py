@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,19 +20,21 @@ from quantledger.formats.ggml_types import type_name
 from quantledger.formats.gguf_header import read_tensors
 from quantledger.formats.windows import WindowSet, vocabulary_digest
 from quantledger.kernels.divergence import compare_rows
-from quantledger.runners.engine import Model
 from quantledger.schemas import base
 from quantledger.schemas.metrics import ReferenceMetrics
 from quantledger.stages.base import Job
 from quantledger.stages.measuring.forward import LogitChunk, StatesTap, engine_logits
 from quantledger.stages.measuring.head import ROUNDINGS, Floats, Head, HeadShape, possible_heads
 
+if TYPE_CHECKING:
+    from quantledger.runners.engine import Model
+
 REPRODUCTION_KLD = 1e-8
 """The most that any rebuilt row may diverge from the engine's."""
 _TRIAL_ROWS = 16
 
 
-class _Description(base.Model):
+class Description(base.Model):
     windows_sha256: base.Sha256
     vocabulary: base.Sha256
     plain_weights: bool
@@ -44,7 +47,7 @@ class _NotCompact(Exception):
 
 class Reference:
     def __init__(self, path: Path, threads: int) -> None:
-        self._file = file = ArrayFile(path, _Description, "reference logits")
+        self._file = file = ArrayFile(path, Description, "reference logits")
         self.needs_plain_weights = file.description.plain_weights
         """The reference's quantized weights were not repacked. Repacking changes the rounding, so
         a candidate must do without it too, or equal weights would seem to diverge."""
@@ -82,33 +85,49 @@ class Reference:
 
 
 def write_reference(
-    job: Job, model: Model, window_set: WindowSet, windows_sha256: str
+    job: Job, model: "Model", window_set: WindowSet, windows_sha256: str
 ) -> ReferenceMetrics:
     types = {type_name(tensor.type_id) for tensor in read_tensors(model.path).values()}
-    description = _Description(
+    description = Description(
         windows_sha256=windows_sha256,
         vocabulary=vocabulary_digest(model.path),
         plain_weights=not types <= {"F32", "F16", "BF16"},
     )
-    tap = StatesTap()
-    error = why_logits = None
+    tap, shape = StatesTap(), (window_set.rows, model.vocabulary_size)
     try:
         chunks = engine_logits(model, window_set, job.progress, tap)
         error = _write_states(job, description, chunks, tap, model.path, window_set.rows)
     except _NotCompact as reason:
-        why_logits = str(reason)
-    if why_logits:
-        chunks = engine_logits(model, window_set, job.progress, tap)
-        layout = {"logits": (np.float32, (window_set.rows, model.vocabulary_size))}
-        job.output.unlink(missing_ok=True)
-        with ArrayWriter(job.output, description, layout) as writer:
-            for chunk in chunks:
-                writer.append("logits", chunk.logits)
+        why = str(reason)
+    else:
+        return _metrics(job.output, shape, error, None)
+    # Outside the handler, whose traceback keeps the first pass's context alive.
+    job.output.unlink(missing_ok=True)
+    chunks = engine_logits(model, window_set, job.progress, tap)
+    return write_logits(job.output, description, chunks, shape, why)
+
+
+def write_logits(
+    path: Path,
+    description: Description,
+    chunks: Iterator[LogitChunk],
+    shape: tuple[int, int],
+    why: str,
+) -> ReferenceMetrics:
+    with ArrayWriter(path, description, {"logits": (np.float32, shape)}) as writer:
+        for chunk in chunks:
+            writer.append("logits", chunk.logits)
+    return _metrics(path, shape, None, why)
+
+
+def _metrics(
+    path: Path, shape: tuple[int, int], error: float | None, why_logits: str | None
+) -> ReferenceMetrics:
     return ReferenceMetrics(
-        tokens=window_set.rows,
-        vocabulary=model.vocabulary_size,
+        tokens=shape[0],
+        vocabulary=shape[1],
         storage="logits" if why_logits else "hidden states",
-        size=job.output.stat().st_size,
+        size=path.stat().st_size,
         reproduction_kld=error,
         why_logits=why_logits,
     )
@@ -116,7 +135,7 @@ def write_reference(
 
 def _write_states(
     job: Job,
-    description: _Description,
+    description: Description,
     chunks: Iterator[LogitChunk],
     tap: StatesTap,
     model: Path,
@@ -164,7 +183,7 @@ def _rebuilding_error(
     return float(compare_rows(rebuilt[part], chunk.logits[part], targets, threads)["kld"].max())
 
 
-def _start(path: Path, description: _Description, head: Head, rows: int) -> ArrayWriter:
+def _start(path: Path, description: Description, head: Head, rows: int) -> ArrayWriter:
     packed = head.packed(slice(None))
     layouts: dict[str, Layout] = {
         "states": (np.float32, (rows, head.shape.width)),
