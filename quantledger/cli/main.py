@@ -17,6 +17,7 @@ from quantledger.cli import (
     plan_commands,
     receipt_commands,
     report_command,
+    sweep_command,
     tool_commands,
 )
 from quantledger.errors import BadInput, QuantledgerError, from_os_error
@@ -33,6 +34,7 @@ for module in (
     plan_commands,
     model_commands,
     measure_commands,
+    sweep_command,
     tool_commands,
     receipt_commands,
     report_command,

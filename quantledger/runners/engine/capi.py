@@ -405,9 +405,17 @@ class Session(_Handle):
         super().__init__(address, llama.llama_free)
         self._weights, self._params = weights, params  # the engine holds pointers into both
 
-    def forget(self, sequence: int = -1) -> None:
-        """Drop one sequence from the cache, or all of them."""
-        llama.llama_memory_seq_rm(llama.llama_get_memory(self._as_parameter_), sequence, -1, -1)
+    def forget(self, sequence: int = -1, keep: int = 0) -> int:
+        """Drop one sequence from the cache, or all, but for `keep` tokens. Return how many stay.
+
+        A recurrent state cannot be cut, and a sliding window may have moved past the start.
+        """
+        memory = llama.llama_get_memory(self._as_parameter_)
+        whole = keep and llama.llama_memory_seq_pos_min(memory, sequence) == 0
+        if whole and llama.llama_memory_seq_rm(memory, sequence, keep, -1):
+            return keep
+        llama.llama_memory_seq_rm(memory, sequence, -1, -1)
+        return 0
 
     def abort(self) -> None:
         """From the callback: end the running decode, on the back ends that can."""

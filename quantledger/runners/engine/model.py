@@ -113,8 +113,9 @@ class Context:
     def __exit__(self, *_: object) -> None:
         self._session.close()
 
-    def forget(self, sequence: int) -> None:
-        self._session.forget(sequence)
+    def forget(self, sequence: int, keep: int = 0) -> int:
+        """Return how many of its first tokens stay in the cache: `keep`, or else none."""
+        return self._session.forget(sequence, keep)
 
     def logits(self, tokens: ArrayLike, first: int) -> Iterator[Floats]:
         """From a cleared cache, the rows that predict `tokens[first:]`, some at a time."""

@@ -1,0 +1,1 @@
+"""The engines that a sweep drives: servers over HTTP, and the embedded one."""

@@ -1,0 +1,162 @@
+"""An engine behind HTTP. It is either someone else's, or a `Server` that we start."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+
+from quantledger.errors import BadInput, StageFailed
+from quantledger.runners.sweep.client import TIMED_OUT, Client
+from quantledger.runners.sweep.dialects import Dialect, Ollama, OpenAi, parse
+from quantledger.runners.sweep.host import Placement
+from quantledger.runners.sweep.streams import Burst, Counter, Demand
+from quantledger.schemas.speed import Api
+
+_BYTES_PER_TOKEN = 16 * 1024
+"""Far more than any honest event takes, with its logprobs."""
+_LONGEST_VERSION = 60
+
+
+@dataclass(frozen=True)
+class Access:
+    api: Api
+    served_model: str | None
+    key_variable: str
+    proxy: bool
+
+
+class Remote:
+    """A server at a URL. Nothing is known of what it runs."""
+
+    version: str | None = None
+    _dialect: Dialect
+
+    def __init__(
+        self,
+        url: str,
+        access: Access,
+        demand: Demand,
+        counter: Counter | None,
+        placement: Placement,
+    ) -> None:
+        self.url, self.access, self.demand, self.counter = url, access, demand, counter
+        self._placement, self._key = placement, os.environ.get(access.key_variable, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise BadInput(f"{access.key_variable} holds characters that a key cannot have.")
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        most_bytes = (demand.max_tokens + 64) * _BYTES_PER_TOKEN
+        self._client = Client(headers, access.proxy, demand.timeout, most_bytes)
+        self._control = httpx2.Client(
+            headers=headers, trust_env=access.proxy, timeout=demand.timeout
+        )
+
+    def weights(self) -> list[Path]:
+        return []
+
+    def start(self) -> None:
+        deadline = time.monotonic() + self.demand.timeout
+        try:
+            while self._answer("/health").status_code == 503 and self.access.api == "llama-server":
+                if time.monotonic() > deadline:
+                    raise StageFailed(f"{self.url} was still loading when the time ran out.")
+                time.sleep(0.1)
+            self._introduce(self.access.served_model or self._only_model())
+        except httpx2.TransportError as error:
+            raise BadInput(f"{self.url} cannot be reached: {error}.") from None
+
+    def stop(self) -> None:
+        pass
+
+    def mishaps(self) -> list[str]:
+        return []
+
+    def run(self, prompts: Sequence[str], *, logprobs: bool = False) -> Burst:
+        bodies = [json.dumps(self._dialect.body(prompt, logprobs)).encode() for prompt in prompts]
+        before = self._cpu_seconds()
+        with self._placement.as_client():
+            captured = self._client.post_together(self.url + self._dialect.path, bodies)
+        after = self._cpu_seconds()
+        streams = [parse(self._dialect, capture) for capture in captured.captures]
+        if detail := next((each.detail for each in captured.captures if each.detail), None):
+            shown = detail.replace(self._key, "<key>") if self._key else detail
+            print(f"A stream failed: {shown}", file=sys.stderr)
+        return Burst(
+            streams,
+            captured.wall_seconds,
+            captured.cpu_seconds,
+            None if before is None or after is None else max(after - before, 0),
+            timed_out=any(stream.fault == TIMED_OUT for stream in streams),
+        )
+
+    def _cpu_seconds(self) -> float | None:
+        return None
+
+    def _introduce(self, model: str | None) -> None:
+        """Learn what the server says of itself."""
+        self._dialect = (Ollama if self.access.api == "ollama" else OpenAi)(self.demand, model)
+        version = None
+        if self.access.api == "ollama":
+            version = self._ask("/api/version").get("version")
+        elif self.access.api == "llama-server":
+            version = self._ask("/props").get("build_info")
+            if self.counter is None and "tokens" in self._ask("/tokenize", {"content": ""}):
+                self.counter = _ServerCounter(self)
+        self.version = version[:_LONGEST_VERSION] if isinstance(version, str) else None
+
+    def _only_model(self) -> str | None:
+        path, key, name = (
+            ("/api/tags", "models", "name")
+            if self.access.api == "ollama"
+            else ("/v1/models", "data", "id")
+        )
+        listed = self._ask(path).get(key)
+        entries = listed if isinstance(listed, list) else []
+        names = [str(entry[name]) for entry in entries if isinstance(entry, dict) and name in entry]
+        if len(names) > 1:
+            raise BadInput(
+                f"{self.url} has {len(names)} models. Choose one with `served_model`"
+                f" (--served-model): {', '.join(names[:10])}."
+            )
+        return names[0] if names else None
+
+    def _answer(self, path: str, body: object = None) -> httpx2.Response:
+        answer = self._control.request(
+            "GET" if body is None else "POST", self.url + path, json=body
+        )
+        if answer.status_code == 401:
+            raise BadInput(f"{self.url} wants a valid API key in {self.access.key_variable}.")
+        return answer
+
+    def _ask(self, path: str, body: object = None) -> dict[str, Any]:
+        """Empty if the server has no such thing."""
+        answer = self._answer(path, body)
+        try:
+            document = answer.json() if answer.is_success else None
+        except ValueError:
+            return {}
+        return document if isinstance(document, dict) else {}
+
+
+class _ServerCounter:
+    """llama-server's own tokenizer, so that it can be checked without the embedded engine."""
+
+    def __init__(self, server: Remote) -> None:
+        self._server = server
+        self.added = self._count("a", special=True) - self.count("a")
+
+    def count(self, text: str) -> int:
+        return self._count(text, special=False)
+
+    def _count(self, text: str, special: bool) -> int:
+        try:
+            return len(
+                self._server._ask("/tokenize", {"content": text, "add_special": special})["tokens"]
+            )
+        except (httpx2.TransportError, KeyError):
+            raise StageFailed("llama-server no longer answers /tokenize.") from None

@@ -1,0 +1,82 @@
+"""Whether what an engine reported is what it did. All of this runs outside the timed window."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from quantledger.runners.sweep.streams import Counter, Stream
+from quantledger.schemas.speed import Flag
+from quantledger.stages.sweeping.prompts import Prompt
+
+Replayed = Literal["honest", "hidden", "over-counted", "unproven"]
+
+_SPECIAL = re.compile(r"<(?!0x).+>|\[[A-Z_/]+\]")
+
+
+def prompt_fault(stream: Stream, prompt: Prompt, counter: Counter | None, chat: bool) -> str | None:
+    """A chat template adds tokens that we cannot count, but it never takes any away."""
+    if counter is None:
+        return None
+    expected = counter.count(prompt.text) + counter.added
+    if stream.prompt_tokens == expected or (chat and stream.prompt_tokens > expected):
+        return None
+    side = "fewer" if stream.prompt_tokens < expected else "more"
+    return f"the engine counted {side} prompt tokens than the tokenizer"
+
+
+def flags(stream: Stream, prompt: Prompt, counter: Counter | None, wanted: int) -> Iterator[Flag]:
+    if stream.tokens != wanted:
+        yield "early-stop" if stream.tokens < wanted else "overrun"
+    if stream.cached_tokens:
+        fresh = counter.count(prompt.body) if counter else len(prompt.body.split())
+        if stream.prompt_tokens - stream.cached_tokens < fresh - 1:
+            yield "cache-hit"
+
+
+def tokens_at_first(stream: Stream, counter: Counter | None) -> int:
+    """How many tokens had arrived when the decode clock started."""
+    events = stream.times.count(stream.times[0])
+    if counter is None or len(stream.texts) >= stream.tokens:
+        return events
+    return max(events, counter.count("".join(stream.texts[:events])))
+
+
+def unexplained(stream: Stream, counter: Counter | None) -> int:
+    """Counted tokens that neither its events nor its text account for: a suspicion, no more.
+
+    Honest text often tokenizes into fewer tokens than it was made from.
+    """
+    missing = _least(stream.tokens) - len(stream.texts)
+    if missing > 0 and counter:
+        missing = min(missing, _least(stream.tokens) - counter.count("".join(stream.texts)))
+    return max(missing, 0)
+
+
+def judge_replay(suspect: Stream, replay: Stream, counter: Counter | None) -> Replayed:
+    """`replay` is the same prompt once more, alone and with logprobs."""
+    text = "".join(replay.texts)
+    same = text == "".join(suspect.texts)
+    if replay.pieces and not replay.fault and (same or unexplained(replay, counter)):
+        # Servers list no token that ends inside a character.
+        needed = _least((suspect if same else replay).tokens) - (len(text.encode()) - len(text))
+        unsent = sum(
+            not piece or bool(_SPECIAL.fullmatch(piece) and piece not in text)
+            for piece in replay.pieces
+        )
+        if len(replay.pieces) < needed:
+            return "over-counted"
+        if len(replay.pieces) - unsent < needed:
+            return "hidden"
+        if not _impossible(suspect):
+            return "honest"
+    return "over-counted" if _impossible(suspect) else "unproven"
+
+
+def _impossible(stream: Stream) -> bool:
+    """A token that was sent takes at least a byte."""
+    return len("".join(stream.texts).encode()) < _least(stream.tokens)
+
+
+def _least(counted: int) -> int:
+    """The end-of-text token is counted and never sent, and so is a stray special token."""
+    return counted - 1 - counted // 20
