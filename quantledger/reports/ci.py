@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from xml.etree import ElementTree
 
-from quantledger.reports import markdown
+from quantledger.reports import markdown, overview
 from quantledger.reports.text import printable
 from quantledger.schemas.gates import Check, all_accepted
 
@@ -58,6 +58,6 @@ def _data(text: str) -> str:
 def step_summary(suites: Suites) -> str:
     return "".join(
         f"### {markdown.escape(title)}: {'passed' if all_accepted(checks) else 'failed'}\n\n"
-        f"{markdown.checks_table(checks, 'Check')}\n\n"
+        f"{markdown.table(overview.checks_table(checks, 'Check'))}\n\n"
         for title, checks in suites.items()
     )

@@ -1,23 +1,57 @@
 """The tables of an audit's figures."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from quantledger.gates.audit import Audit, NoEvidence, typed
+from quantledger.gates.audit import Audit, Metrics, NoEvidence, typed
 from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.disjoint import UNKNOWN_CALIBRATION
-from quantledger.gates.evidence import EVIDENCE_KIND, IMPORTED
+from quantledger.reports.frontier import frontier
 from quantledger.reports.text import Table, figure, size
-from quantledger.schemas.metrics import KldMetrics
+from quantledger.schemas.metrics import CandidateFigures, KldMetrics, Pair
+from quantledger.schemas.record import Entry
+from quantledger.schemas.speed import SweepMetrics
+
+
+def fresh_entries(audit: Audit) -> dict[str, Entry]:
+    """All that a report takes figures from: a stale figure is about other files."""
+    return {name: audit.entries[name] for name in audit.steps if not audit.causes[name]}
+
+
+def fresh_metrics(audit: Audit, kind: str, model: type[Metrics]) -> Iterator[tuple[str, Metrics]]:
+    for name, entry in fresh_entries(audit).items():
+        if entry.record.kind == kind:
+            with suppress(NoEvidence):
+                yield name, typed(model, entry.record.metrics, name)
 
 
 def divergences(audit: Audit) -> Iterator[tuple[str, KldMetrics]]:
-    """Only fresh ones: a stale figure is about other files."""
-    for step in audit.protocol.steps:
-        if step.kind == SUMMARY_KIND:
-            try:
-                yield step.name, typed(KldMetrics, audit.fresh_record(step.name).metrics, step.name)
-            except NoEvidence:
-                continue
+    return fresh_metrics(audit, SUMMARY_KIND, KldMetrics)
+
+
+def sweeps(audit: Audit) -> Iterator[tuple[str, SweepMetrics]]:
+    return fresh_metrics(audit, "sweep", SweepMetrics)
+
+
+def whose(found: KldMetrics) -> list[str]:
+    return [f"{found.measured_by}'s own figure"] if found.measured_by else []
+
+
+def against_first(found: KldMetrics) -> list[Pair]:
+    """Each later candidate against the first."""
+    baselines = [each.name for each in found.candidates[:1]]
+    return [p for p in found.pairs if p.baseline in baselines and "mean_kld" in p.metrics]
+
+
+def sizes(audit: Audit, found: KldMetrics) -> dict[str, int]:
+    models = {each.name: audit.artifacts.get(model_of(each.name)) for each in found.candidates}
+    return {name: artifact.size for name, artifact in models.items() if artifact}
+
+
+def worth_their_size(audit: Audit, found: KldMetrics) -> list[CandidateFigures]:
+    known, by_name = sizes(audit, found), {each.name: each for each in found.candidates}
+    points = {name: (count, by_name[name].mean_kld) for name, count in known.items()}
+    return [by_name[name] for name in frontier(points)]
 
 
 def model_of(candidate: str) -> str:
@@ -31,35 +65,46 @@ def labelled(audit: Audit, candidate: str) -> str:
 
 
 def candidates_table(audit: Audit, found: KldMetrics) -> Table:
-    rows = []
-    for each in found.candidates:
-        artifact = audit.artifacts.get(model_of(each.name))
-        rows.append(
-            [
-                labelled(audit, each.name),
-                size(artifact.size) if artifact else "-",
-                figure(each.mean_kld, each.intervals.get("mean_kld")),
-                figure(each.perplexity),
-                figure(each.top1_agreement, form=".1%"),
-            ]
-        )
-    return Table(["Model", "Size", "Mean KLD", "Perplexity", "Same top token"], rows)
+    known = sizes(audit, found)
+    rows = [
+        [
+            labelled(audit, each.name),
+            size(known[each.name]) if each.name in known else "-",
+            figure(each.mean_kld, each.intervals.get("mean_kld")),
+            figure(each.perplexity),
+            figure(each.top1_agreement, form=".1%"),
+        ]
+        for each in found.candidates
+    ]
+    divergence = f"Mean KLD, by {found.measured_by}" if found.measured_by else "Mean KLD"
+    return Table(["Model", "Size", divergence, "Perplexity", "Same top token"], rows)
 
 
 def pairs_table(audit: Audit, found: KldMetrics) -> Table:
-    """Each later candidate against the first."""
     rows = []
-    for pair in found.pairs:
-        if pair.baseline == found.candidates[0].name and (kld := pair.metrics.get("mean_kld")):
-            rows.append(
-                [
-                    f"{labelled(audit, pair.candidate)} against {labelled(audit, pair.baseline)}",
-                    figure(kld.ratio, kld.ratio_interval, ".3g"),
-                    figure(kld.difference, kld.difference_interval, ".3g"),
-                    f"{kld.windows_won} of {kld.windows}",
-                ]
-            )
+    for pair in against_first(found):
+        kld = pair.metrics["mean_kld"]
+        rows.append(
+            [
+                f"{labelled(audit, pair.candidate)} against {labelled(audit, pair.baseline)}",
+                figure(kld.ratio, kld.ratio_interval, ".3g"),
+                figure(kld.difference, kld.difference_interval, ".3g"),
+                f"{kld.windows_won} of {kld.windows}",
+            ]
+        )
     return Table(["Pair", "KLD ratio", "KLD difference", "Windows won"], rows)
+
+
+def tail_table(audit: Audit, found: KldMetrics) -> Table:
+    levels = {"50": "Median", "90": "90%", "99": "99%", "99.9": "99.9%"}
+    rows = [
+        [labelled(audit, each.name)]
+        + [figure(each.kld_percentiles.get(level), form=".3g") for level in levels]
+        + [figure(each.max_kld, form=".3g")]
+        for each in found.candidates
+        if each.kld_percentiles
+    ]
+    return Table(["KLD of single tokens", *levels.values(), "Worst"], rows)
 
 
 def domains_table(audit: Audit, found: KldMetrics) -> Table:
@@ -84,21 +129,12 @@ def scope(found: KldMetrics) -> str:
     sentences = [
         f"KL(reference ‖ model) in nats, over {first.tokens:,} tokens in {first.windows} windows."
     ]
+    if found.measured_by:
+        sentences.append(f"These are {found.measured_by}'s own figures.")
     if first.reference_perplexity is not None:
         sentences.append(f"The reference's perplexity is {figure(first.reference_perplexity)}.")
     if first.intervals:
         return " ".join([*sentences, "Brackets hold 95% intervals, from resampling windows."])
-    return " ".join([*sentences, f"No intervals: {first.why_no_intervals}."])
-
-
-def other_figures_table(audit: Audit) -> Table:
-    """What commands printed, and what evidence stages brought in."""
-    rows = []
-    for step in audit.protocol.steps:
-        if step.kind in (EVIDENCE_KIND, "command") and not audit.causes[step.name]:
-            source = IMPORTED if step.kind == EVIDENCE_KIND else "printed by its command"
-            for name, value in sorted(audit.entries[step.name].record.metrics.items()):
-                if value is None or isinstance(value, int | float):
-                    shown = "void" if value is None else figure(value, form=".6g")
-                    rows.append([f"{step.name}.{name}", shown, source])
-    return Table(["Figure", "Value", "Source"], rows)
+    return " ".join(
+        [*sentences, f"No intervals: {first.why_no_intervals or 'none were recorded'}."]
+    )

@@ -1,0 +1,257 @@
+"""What differs between two receipts, and which differences lie behind each figure."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from quantledger.gates.audit import Audit
+from quantledger.gates.binding import SUMMARY_KIND
+from quantledger.gates.freshness import flatten
+from quantledger.reports import exports, markdown, overview, results
+from quantledger.reports.readings import Reading, readings
+from quantledger.reports.text import Table
+from quantledger.schemas.artifact import Relation
+from quantledger.schemas.receipt import AuditPredicate
+
+TITLE = "Changes from receipt A to receipt B"
+_TOPICS = {
+    "input": "Inputs",
+    "config": "Config",
+    "environment": "Environment",
+    "output": "Outputs",
+    "gate": "Gates",
+}
+_OTHER_YARDSTICK = "other text or reference, so not comparable"
+
+
+@dataclass(frozen=True)
+class Change:
+    topic: str
+    subject: str
+    """A file, a stage or a gate."""
+    key: str
+    before: Any
+    after: Any
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject}.{self.key}" if self.key else self.subject
+
+
+@dataclass(frozen=True)
+class Moved:
+    name: str
+    before: Reading | None
+    after: Reading | None
+    behind: list[str]
+    """The changes in and ahead of the stages that measured it."""
+    labels: list[str]
+
+    @property
+    def is_headline(self) -> bool:
+        each = self.after or self.before
+        return each is not None and each.headline
+
+
+@dataclass(frozen=True)
+class Changes:
+    sides: dict[str, AuditPredicate]
+    caveats: list[overview.Caveat]
+    changes: list[Change]
+    moved: list[Moved]
+    unchanged: int
+
+
+def compare(a: AuditPredicate, b: AuditPredicate) -> Changes:
+    audits = first, second = Audit.of_receipt(a), Audit.of_receipt(b)
+    both = [name for name in second.steps if name in first.steps]
+    before, after = _facts(first, a, both), _facts(second, b, both)
+    changes = [
+        Change(*key, before.get(key), after.get(key))
+        for key in after | before
+        if before.get(key) != after.get(key)
+    ]
+    old, new = ({each.name: each for each in readings(audit)} for audit in audits)
+    names = [name for name in new | old if _numbers(old.get(name)) != _numbers(new.get(name))]
+    moved = [_moved(name, old.get(name), new.get(name), audits, changes) for name in names]
+    caveats = [
+        overview.Caveat(f"{caveat.kind} in {side}", caveat.text)
+        for side, audit, predicate in (("A", first, a), ("B", second, b))
+        for caveat in overview.caveats(audit, predicate.verdicts)
+    ]
+    return Changes({"A": a, "B": b}, caveats, changes, moved, len(new | old) - len(moved))
+
+
+def _numbers(reading: Reading | None) -> dict[str, float | None] | None:
+    return exports.numbers(reading) if reading else None
+
+
+def _facts(
+    audit: Audit, predicate: AuditPredicate, shared: list[str]
+) -> dict[tuple[str, str, str], Any]:
+    """A stage that only one side has is one change, and not one for each of its keys."""
+    facts: dict[tuple[str, str, str], Any] = {}
+
+    def add(topic: str, subject: str, values: Mapping[str, Any]) -> None:
+        facts.update({(topic, subject, key): v for key, v in sorted(flatten(values).items())})
+
+    for name, artifact in sorted(audit.artifacts.items()):
+        step = audit.lineage.producer.get(name)
+        if step is None or not step.private:
+            add("output" if step else "input", name, {"": f"sha256:{artifact.sha256}"})
+    for name, told in sorted(audit.protocol.declared.items()):
+        add("config", name, told.model_dump(exclude_defaults=True))
+    add("config", "release", {"": audit.protocol.release})
+    for name, step in audit.steps.items():
+        add("config", name, {"kind": step.kind})
+        if name in shared:
+            reads = {role: link.source for role, link in step.inputs.items()}
+            add("config", name, step.config | {"reads": reads, "code version": step.version})
+            if entry := audit.entries.get(name):
+                add("environment", name, entry.record.environment.model_dump(mode="json"))
+    for verdict in predicate.verdicts:
+        gate = audit.protocol.gates.get(verdict.gate)
+        add("gate", verdict.gate, (gate.model_dump() if gate else {}) | {"": verdict.outcome})
+    return facts
+
+
+def _moved(
+    name: str,
+    before: Reading | None,
+    after: Reading | None,
+    audits: tuple[Audit, Audit],
+    changes: list[Change],
+) -> Moved:
+    pairs = zip(audits, (before, after), strict=True)
+    sides = [(audit, each, _ahead(audit, each)) for audit, each in pairs if each]
+    ahead = set().union(*(names for _, _, names in sides))
+    behind = [
+        "environment" if change.topic == "environment" else change.name
+        for change in changes
+        if change.subject in ahead and change.topic in ("input", "config", "environment")
+    ]
+    labels = [label for _, each, _ in sides for label in each.labels]
+    if len({_yardstick(audit, each, names) for audit, each, names in sides}) > 1:
+        labels.append(_OTHER_YARDSTICK)
+    return Moved(name, before, after, list(dict.fromkeys(behind)), list(dict.fromkeys(labels)))
+
+
+def _ahead(audit: Audit, reading: Reading) -> set[str]:
+    """The stages and files that a figure depends on. Other candidates are not among them."""
+    models = {results.model_of(name) for name in (reading.model, reading.baseline) if name}
+    seen, steps = {reading.stage}, [audit.steps[reading.stage]]
+    is_summary = steps[0].kind == SUMMARY_KIND
+    for step in steps:
+        for link in step.inputs.values():
+            maker = audit.lineage.producer.get(link.source)
+            if is_summary and maker and not models >= set(maker.sources(Relation.CANDIDATE)):
+                continue
+            if maker and maker.name not in seen:
+                seen.add(maker.name)
+                steps.append(maker)
+            seen.add(link.source)
+    return seen
+
+
+def _yardstick(audit: Audit, reading: Reading, ahead: set[str]) -> frozenset[str]:
+    """The digests of the windows and of the reference model."""
+    is_summary = audit.steps[reading.stage].kind == SUMMARY_KIND
+    names = [
+        name
+        for step, _ in audit.measurements
+        if step.name in ahead and (is_summary or step.name == reading.stage)
+        for name in [*step.sources(Relation.WINDOWS), audit.lineage.reference_chain(step)[1]]
+    ]
+    return frozenset(
+        audit.artifacts[name].sha256 for name in names if name and name in audit.artifacts
+    )
+
+
+def tables(found: Changes) -> Iterator[tuple[str, Table]]:
+    sides = [[side, overview.outcome(p.verdicts), p.digest] for side, p in found.sides.items()]
+    yield "Receipts", Table(["Receipt", "Verdict", "Digest"], sides)
+    for topic, title in _TOPICS.items():
+        # One machine runs most stages, so a change to it is shown once.
+        rows = {
+            (
+                each.key if topic == "environment" else each.name,
+                _text(each.before),
+                _text(each.after),
+            ): None
+            for each in found.changes
+            if each.topic == topic
+        }
+        yield title, Table([topic.capitalize(), "A", "B"], [list(row) for row in rows])
+    figures = [
+        [
+            each.name + "".join(f" ({label})" for label in each.labels),
+            *(side.shown() if side else "-" for side in (each.before, each.after)),
+            "-" if (share := _relative(each)) is None else f"{share:+.1%}",
+            ", ".join(each.behind) or "-",
+        ]
+        for each in found.moved
+        if each.is_headline
+    ]
+    yield "Figures", Table(["Figure", "A", "B", "Change", "What changed ahead of it"], figures)
+
+
+def scope(found: Changes) -> str:
+    hidden = sum(not each.is_headline for each in found.moved)
+    rest = f" The JSON and CSV formats hold the {hidden} that are not shown." if hidden else ""
+    return f"Figures that differ: {len(found.moved)}; the same: {found.unchanged}.{rest}"
+
+
+def _relative(moved: Moved) -> float | None:
+    before, after = (side.value if side else None for side in (moved.before, moved.after))
+    if not before or after is None or _OTHER_YARDSTICK in moved.labels:
+        return None
+    return (after - before) / abs(before)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value[:19] if value.startswith("sha256:") else value
+    return "-" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def render_markdown(found: Changes) -> str:
+    sections = [markdown.section(title, markdown.table(table)) for title, table in tables(found)]
+    opening = [markdown.MARK, f"# {TITLE}", markdown.notes(found.caveats)]
+    return markdown.join(*opening, *sections, scope(found)) + "\n"
+
+
+def render_json(found: Changes) -> str:
+    receipts = [
+        {"receipt": predicate.digest, "verdict": overview.outcome(predicate.verdicts)}
+        for predicate in found.sides.values()
+    ]
+    figures = [
+        {"name": each.name, "before": _numbers(each.before), "after": _numbers(each.after)}
+        | {"relative_change": _relative(each), "behind": each.behind, "labels": each.labels}
+        for each in found.moved
+    ]
+    return exports.as_json(
+        {
+            "receipts": receipts,
+            "caveats": [asdict(each) for each in found.caveats],
+            "changes": [asdict(each) for each in found.changes],
+            "figures": figures,
+            "unchanged_figures": found.unchanged,
+        }
+    )
+
+
+def render_csv(found: Changes) -> str:
+    blank: list[exports.Cell] = [None] * 3
+    rows: list[list[exports.Cell]] = [
+        ["verdict", *(overview.outcome(each.verdicts) for each in found.sides.values()), *blank],
+    ]
+    for caveat in found.caveats:
+        rows.append([caveat.kind, *blank, None, caveat.text])
+    for each in found.moved:
+        values = [side.value if side else None for side in (each.before, each.after)]
+        rows.append(
+            [each.name, *values, _relative(each), *map("; ".join, (each.behind, each.labels))]
+        )
+    return exports.as_csv(["A", "B", "relative change", "changed ahead of it", "labels"], rows)

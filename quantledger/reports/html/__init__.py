@@ -1,0 +1,1 @@
+"""The HTML page. Only this package needs jinja2 and matplotlib."""
