@@ -56,5 +56,5 @@ $(ENGINE): pyproject.toml constraints.txt | $(BIN)/python
 	@touch $@
 
 $(DEV): $(ENGINE)
-	$(PIP) --editable ".[engine,dev]"
+	$(PIP) --editable ".[engine,cluster,dev]"
 	@touch $@

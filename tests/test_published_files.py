@@ -16,8 +16,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WHOLE_PLANS = [
     block
-    for page in ("plans.md", "gates.md")
+    for page in ("plans.md", "gates.md", "experiments.md")
     for block in re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    if "[inputs]" in block
 ]
 
 

@@ -19,7 +19,7 @@ app.add_typer(ledger_app, name="ledger")
 @app.command()
 def log(
     stage: Annotated[str | None, Option(help="Only this stage's records.")] = None,
-    limit: Annotated[int, Option("--limit", "-n", min=0, help="0 shows them all.")] = 50,
+    limit: Annotated[int, Option("--limit", "-n", min=0, max=10**9, help="0 shows them all.")] = 50,
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
@@ -80,6 +80,9 @@ def why(file: Path, workspace: WorkspacePath = None, as_json: AsJson = False) ->
 @app.command()
 def gc(
     yes: Annotated[bool, Option("--yes", "-y", help="Remove without asking.")] = False,
+    salvaged: Annotated[
+        bool, Option("--salvaged", help="Also what was saved from unfinished runs.")
+    ] = False,
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
@@ -89,7 +92,7 @@ def gc(
     from quantledger.reports.text import Table, size
 
     with records.existing(workspace) as opened:
-        garbage = find_garbage(opened)
+        garbage = find_garbage(opened, salvaged=salvaged)
         total = sum(each.size for each in garbage)
         if not as_json:
             rows = [[size(each.size), each.what, terminal.near(each.path)] for each in garbage]
@@ -129,6 +132,8 @@ def check(
         Workspace.open(workspace, Path.cwd()) if earlier else records.existing(workspace) as opened
     ):
         found = integrity.check(opened.ledger, earlier)
+        if not found.records and any(opened.logs.glob("*.log")):
+            found.problems.append("Stages have run in this workspace, but the ledger is empty.")
     if as_json:
         terminal.emit({"passed": not found.problems} | vars(found))
     else:
@@ -147,11 +152,11 @@ def export(
 ) -> None:
     """Write every record to a file, for `ledger import` on another machine."""
     from quantledger.cli import records, terminal
-    from quantledger.ledger.exchange import export_records, is_export
+    from quantledger.ledger.exchange import export_records, is_export_of
     from quantledger.pipeline.receipts import require_ours
 
-    require_ours(output, is_export)
     with records.existing(workspace) as opened:
+        require_ours(output, lambda path: is_export_of(opened.ledger, path))
         count = export_records(opened.ledger, output)
     if as_json:
         terminal.emit({"exported": count, "path": output})
@@ -174,8 +179,8 @@ def import_command(
     from quantledger.pipeline.notes import note
     from quantledger.pipeline.workspace import Workspace
 
-    if not file.is_file():
-        raise BadInput(f"{file} is not a file.")
+    if not file.is_file() or not file.stat().st_size:
+        raise BadInput(f"{file} is missing or empty.")
     origin = origin or file.stem
     with Workspace.open(workspace, Path.cwd(), create=True) as opened:
         count = import_records(opened.ledger, file, origin, note(IMPORT_KIND, {}, Path.cwd()))

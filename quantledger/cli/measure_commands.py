@@ -1,5 +1,6 @@
-"""The stages that measure, each as one command: kld and disjoint."""
+"""The stages that measure, each as one command: kld, compare and disjoint."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,10 @@ from quantledger.errors import BadInput
 
 app = typer.Typer()
 
+Ctx = Annotated[int, Option(help="Tokens in a window.")]
+Prompt = Annotated[int | None, Option(help="How many of them are context only. Half, by default.")]
+Windows = Annotated[int | None, Option(help="At most this many windows.")]
+
 
 @app.command()
 @runs_stages
@@ -18,11 +23,9 @@ def kld(
     candidates: Annotated[list[str] | None, Argument(metavar="CANDIDATE...")] = None,
     reference: Annotated[str | None, Option(metavar="MODEL")] = None,
     text: Annotated[str | None, Option(metavar="FILE", help="Text, JSONL, or a folder.")] = None,
-    ctx: Annotated[int, Option(help="Tokens in a window.")] = 512,
-    prompt: Annotated[
-        int | None, Option(help="How many of them are context only. Half, by default.")
-    ] = None,
-    windows: Annotated[int | None, Option(help="At most this many windows.")] = None,
+    ctx: Ctx = 512,
+    prompt: Prompt = None,
+    windows: Windows = None,
     worst: Annotated[int, Option(min=0, help="Show this many of the worst tokens.")] = 3,
     logits: Annotated[str | None, Option(metavar="CAND.npy", help="Rows by vocabulary.")] = None,
     reference_logits: Annotated[str | None, Option(metavar="REF.npy")] = None,
@@ -34,7 +37,6 @@ def kld(
     """
     from quantledger.cli import measurements
     from quantledger.cli.single import new_plan, single_stage
-    from quantledger.pipeline.workspace import Workspace
 
     plan = new_plan("kld")
     table: dict[str, Any]
@@ -51,20 +53,40 @@ def kld(
             "Give either CANDIDATE... --reference MODEL --text FILE,"
             " or --logits CAND.npy --reference-logits REF.npy."
         )
-    names = list(dict.fromkeys(plan.each(candidates)))
-    table = {
-        "kind": "kld",
-        "candidates": names,
-        "reference": plan.input(reference),
-        "text": plan.input(text),
-        "ctx": ctx,
-        "prompt": prompt,
-        "windows": windows,
-    }
-    with Workspace.open(options.workspace, plan.root, create=True) as opened:
-        plan.declare_from_ledger(names, table["reference"], opened)
+    table = measurements.kld_table(plan, candidates, reference, text, options)
+    table |= {"ctx": ctx, "prompt": prompt, "windows": windows}
     with single_stage(plan, table, options, settings) as done:
         return measurements.show_divergence(done, plan, worst, options.as_json)
+
+
+@app.command()
+@runs_stages
+def compare(
+    options: RunOptions,
+    reference: str,
+    quants: Annotated[list[str], Argument(metavar="QUANT...", help="Files, or hf://repo/file.")],
+    text: Annotated[str, Option(metavar="FILE", help="Text, JSONL, or a folder.")],
+    ctx: Ctx = 512,
+    prompt: Prompt = None,
+    windows: Windows = None,
+    receipt: Annotated[Path, Option("--output", "-o", help="The receipt.")] = Path(
+        "compare.receipt.json"
+    ),
+    settings: Settings = None,
+) -> None:
+    """Compare quants of one model: size, bits per weight, KLD, and which are worth their size."""
+    from quantledger.cli import measurements
+    from quantledger.cli.single import new_plan, single_stage
+    from quantledger.pipeline.receipts import is_envelope, require_ours
+
+    require_ours(receipt, is_envelope)
+    plan = new_plan("compare")
+    table = measurements.kld_table(plan, quants, reference, text, options)
+    table |= {"ctx": ctx, "prompt": prompt, "windows": windows}
+    for name in set(table["candidates"]) - {table["reference"]}:
+        plan.inputs[name]["derived_from"] = [table["reference"]]
+    with single_stage(plan, table, options, settings) as done:
+        measurements.show_comparison(done, plan, receipt, options.as_json)
 
 
 @app.command()

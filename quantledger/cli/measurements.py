@@ -1,20 +1,38 @@
-"""Prints what `kld` and `disjoint` found."""
+"""Prints what `kld`, `compare` and `disjoint` found."""
 
 import json
+from math import prod
+from pathlib import Path
+from typing import Any
 
 from quantledger.cli import terminal
+from quantledger.cli.options import RunOptions
 from quantledger.cli.single import Done
+from quantledger.formats.gguf_header import read_tensors
 from quantledger.gates.audit import typed
 from quantledger.gates.disjoint import OVERLAP_KIND, UNKNOWN_CALIBRATION, describe
 from quantledger.gates.judge import judge
+from quantledger.pipeline.audits import Judged, write_receipt
 from quantledger.pipeline.single import SinglePlan
+from quantledger.pipeline.workspace import Workspace
 from quantledger.reports import results
-from quantledger.reports.text import Table, figure
-from quantledger.schemas.gates import Check
+from quantledger.reports.frontier import frontier
+from quantledger.reports.text import Table, figure, size
+from quantledger.schemas.gates import Check, Verdict
 from quantledger.schemas.metrics import KldMetrics, OverlapMetrics, WorstTokens
 
 _CONTEXT_SHOWN = 48
 _WINDOWS_SHOWN = 20
+
+
+def kld_table(
+    plan: SinglePlan, candidates: list[str], reference: str, text: str, options: RunOptions
+) -> dict[str, Any]:
+    names, teacher = list(dict.fromkeys(plan.each(candidates))), plan.input(reference)
+    table = {"kind": "kld", "candidates": names, "reference": teacher, "text": plan.input(text)}
+    with Workspace.open(options.workspace, plan.root, create=True) as workspace:
+        plan.declare_from_ledger(names, teacher, workspace)
+    return table
 
 
 def show_logits(done: Done, as_json: bool) -> None:
@@ -30,23 +48,69 @@ def show_logits(done: Done, as_json: bool) -> None:
 def show_divergence(done: Done, plan: SinglePlan, worst: int, as_json: bool) -> None:
     verdict = next(verdict for verdict in judge(done.audit) if verdict.gate == "disjoint")
     if as_json:
-        document = done.document()
-        document["candidates"] = [
-            each
-            | {
-                "path": plan.inputs[results.model_of(each["name"])]["path"],
-                "labels": _labels(done, each["name"]),
-            }
-            for each in document["candidates"]
-        ]
-        terminal.emit(document | {"disjoint": verdict})
+        terminal.emit(_document(done, plan) | {"disjoint": verdict})
     else:
         terminal.figures(done.audit, by_domain=True)
         if worst:
             _show_worst(done, worst)
-        outcome = "unchecked" if verdict.outcome == "passed" and verdict.labels else verdict.outcome
-        terminal.checks([Check(name=verdict.gate, outcome=outcome, details=verdict.reasons)])
+        _show_disjoint(verdict)
     terminal.exit_by([verdict])
+
+
+def show_comparison(done: Done, plan: SinglePlan, receipt: Path, as_json: bool) -> None:
+    verdicts = judge(done.audit)
+    write_receipt(Judged(done.audit, verdicts), done.run.workspace, receipt)
+    verdict = next(verdict for verdict in verdicts if verdict.gate == "disjoint")
+    document = _document(done, plan)
+    for each in document["candidates"]:
+        model = results.model_of(each["name"])
+        tensors = read_tensors(done.run.output_path(model)).values()
+        each["size"] = done.audit.artifacts[model].size
+        each["bits_per_weight"] = (
+            8 * sum(t.size for t in tensors) / sum(prod(t.shape) for t in tensors)
+        )
+    listed = {each["name"]: each for each in document["candidates"]}
+    best = frontier({name: (each["size"], each["mean_kld"]) for name, each in listed.items()})
+    if as_json:
+        terminal.emit(document | {"frontier": best, "disjoint": verdict, "receipt": receipt})
+    else:
+        found = typed(KldMetrics, done.audit.fresh_record(done.name).metrics, done.name)
+        rows = [
+            [
+                results.labelled(done.audit, each.name),
+                size(listed[each.name]["size"]),
+                f"{listed[each.name]['bits_per_weight']:.2f}",
+                figure(each.mean_kld, each.intervals.get("mean_kld")),
+                figure(each.top1_agreement, form=".1%"),
+                "yes" if each.name in best else "",
+            ]
+            for each in sorted(found.candidates, key=lambda each: listed[each.name]["size"])
+        ]
+        terminal.table(
+            Table(["Model", "Size", "Bits/weight", "Mean KLD", "Same top token", "Frontier"], rows)
+        )
+        terminal.say(f"{results.scope(found)} On the frontier, no smaller file has a lower KLD.")
+        _show_disjoint(verdict)
+        terminal.say(f"Receipt  {receipt}")
+    terminal.exit_by([verdict])
+
+
+def _document(done: Done, plan: SinglePlan) -> dict[str, Any]:
+    document = done.document()
+    document["candidates"] = [
+        each
+        | {
+            "path": plan.inputs[results.model_of(each["name"])]["path"],
+            "labels": _labels(done, each["name"]),
+        }
+        for each in document["candidates"]
+    ]
+    return document
+
+
+def _show_disjoint(verdict: Verdict) -> None:
+    outcome = "unchecked" if verdict.outcome == "passed" and verdict.labels else verdict.outcome
+    terminal.checks([Check(name=verdict.gate, outcome=outcome, details=verdict.reasons)])
 
 
 def _labels(done: Done, candidate: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""demo, init, run, status and gate."""
+"""demo, init, run, status, gate and freeze."""
 
 from pathlib import Path
 from typing import Annotated
@@ -57,18 +57,33 @@ def init(
 def run(
     options: RunOptions,
     plan: PlanPath = DEFAULT_PLAN,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what would run, why, and its likely cost.")
+    ] = False,
+    jobs: Annotated[
+        int | None, Option("--jobs", "-j", min=1, help="Run this many stages at once.")
+    ] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run them on a Dask cluster.")
+    ] = None,
 ) -> None:
     """Run what is stale, judge the gates, and write the receipt and the report."""
     from quantledger.cli import terminal
-    from quantledger.cli.running import failure, running
+    from quantledger.cli.running import running
     from quantledger.pipeline.audits import run_audit
-    from quantledger.pipeline.resolve import load_plan
+    from quantledger.pipeline.loading import load_plan
     from quantledger.reports.results import divergences
     from quantledger.schemas.gates import all_accepted
 
+    if dry_run:
+        from quantledger.cli.forecast import show_forecast
+
+        show_forecast(load_plan(plan), options)
+        return
     with running(load_plan(plan), options) as going:
+        going.jobs, going.cluster = jobs, cluster
         done = run_audit(going, plan.stem)
-    error = failure(going)
+    error = going.failure()
     if options.as_json:
         labels = {name: entry.label for name, entry in done.audit.entries.items()}
         terminal.emit(
@@ -105,7 +120,7 @@ def status(
     """Show which stages are stale, and why. Runs nothing; exits 1 if any is."""
     from quantledger.cli import terminal
     from quantledger.pipeline import audits
-    from quantledger.pipeline.resolve import load_plan
+    from quantledger.pipeline.loading import load_plan
     from quantledger.pipeline.workspace import Workspace
 
     loaded = load_plan(plan)
@@ -143,7 +158,7 @@ def gate(
     """Judge the recorded evidence against today's files. Runs nothing."""
     from quantledger.cli import terminal
     from quantledger.pipeline import audits
-    from quantledger.pipeline.resolve import load_plan
+    from quantledger.pipeline.loading import load_plan
     from quantledger.pipeline.workspace import Workspace
     from quantledger.schemas.gates import Check, all_accepted
 
@@ -156,3 +171,34 @@ def gate(
     else:
         terminal.verdicts(verdicts)
     terminal.exit_by(verdicts)
+
+
+@app.command()
+def freeze(
+    plan: PlanPath = DEFAULT_PLAN,
+    reason: Annotated[
+        str | None, Option(metavar="TEXT", help="Why a frozen plan is amended.")
+    ] = None,
+    workspace: WorkspacePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Pin the plan, its inputs and the engine in a lock file, before any result exists."""
+    from quantledger.cli import terminal
+    from quantledger.pipeline import audits
+    from quantledger.pipeline.loading import load_plan, lock_path
+    from quantledger.pipeline.workspace import Workspace
+
+    loaded = load_plan(plan)
+    with Workspace.open(workspace, loaded.root, create=True) as opened:
+        lock, new = audits.freeze_plan(loaded, opened, reason)
+    if as_json:
+        terminal.emit({"lock": lock_path(plan), "changed": new} | dict(lock))
+        return
+    terminal.say(f"Wrote {lock_path(plan)}." if new else f"{lock_path(plan)} is up to date.")
+    if new:
+        for change in lock.history[-1].changes:
+            terminal.say(f"  {change}")
+        if lock.commit:
+            terminal.say(f"Commit {lock.commit[:12]} holds {', '.join(lock.committed)}.")
+        if lock.history[-1].after_results:
+            terminal.mark("overridden", "Results already exist, and the receipt will say so.")

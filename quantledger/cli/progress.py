@@ -25,14 +25,14 @@ class ProgressDisplay(Observer):
         self._command_output = command_output or sys.stderr.buffer
         self._bar: Progress | None = None
         self._title = ""
-        self._began = self._last_line = 0.0
+        self._last_line = 0.0
         self._first: tuple[float, float] | None = None
 
     def started(self, step: Step) -> None:
         self.close()
         place = min(len(self._settled) + 1, self._steps)
         self._title = printable(f"[{place}/{self._steps}] {step.name}")
-        self._began = self._last_line = time.monotonic()
+        self._last_line = time.monotonic()
         self._first = None
         # A command may print, and would tear a bar.
         if sys.stderr.isatty() and step.kind != "command":
@@ -63,7 +63,7 @@ class ProgressDisplay(Observer):
         self.close()
         self._settled.add(step.name)
         if action == "ran":
-            took = duration(time.monotonic() - self._began)
+            took = duration(record.seconds if record else 0)
             terminal.mark("passed", f"{step.name} ran in {took}", err=True)
         elif action == "skipped":
             terminal.mark("unchecked", f"{step.name} skipped", err=True)

@@ -67,7 +67,7 @@ def receipt(
     """Judge the gates and write a receipt. Runs nothing; exits 1 if a gate fails."""
     from quantledger.cli import terminal
     from quantledger.pipeline import audits
-    from quantledger.pipeline.resolve import load_plan
+    from quantledger.pipeline.loading import load_plan
     from quantledger.pipeline.workspace import Workspace
     from quantledger.schemas.gates import all_accepted
 
@@ -123,7 +123,7 @@ def verify(
 
     protocol = None
     if plan is not None:
-        from quantledger.pipeline.resolve import load_plan
+        from quantledger.pipeline.loading import load_plan
 
         protocol = load_plan(plan).protocol
     demands = verifier.Demands(key, artifacts, protocol)

@@ -36,7 +36,15 @@ def log_table(entries: list[Entry]) -> Table:
         origin = f'imported from "{entry.origin}"' if entry.origin else ""
         note = origin or (record.error or "").partition("\n")[0][:80]
         rows.append(
-            [entry.label, record.started, record.stage, record.kind, record.outcome, took, note]
+            [
+                entry.label,
+                record.started[:19],
+                record.stage,
+                record.kind,
+                record.outcome,
+                took,
+                note,
+            ]
         )
     return Table(["ID", "Started", "Stage", "Kind", "Outcome", "Time", ""], rows)
 

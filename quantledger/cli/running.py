@@ -7,7 +7,6 @@ from typing import BinaryIO
 
 from quantledger.cli.options import RunOptions
 from quantledger.cli.progress import ProgressDisplay
-from quantledger.errors import QuantledgerError
 from quantledger.pipeline.plan import Plan, validated
 from quantledger.pipeline.runner import Run
 from quantledger.pipeline.workspace import Workspace
@@ -23,11 +22,3 @@ def running(
     display = ProgressDisplay(len(plan.protocol.steps), command_output)
     with Workspace.open(options.workspace, plan.root, create=True) as workspace, closing(display):
         yield Run(plan, workspace, display, options.threads)
-
-
-def failure(run: Run) -> QuantledgerError | None:
-    """All of a run's errors as one, with the gravest exit status among them."""
-    if not run.errors:
-        return None
-    gravest = max(run.errors.values(), key=lambda error: error.exit_status)
-    return type(gravest)("\n".join(f"{name} failed. {error}" for name, error in run.errors.items()))

@@ -10,7 +10,7 @@ from typing import Any
 
 from quantledger.cli import terminal
 from quantledger.cli.options import RunOptions
-from quantledger.cli.running import failure, running
+from quantledger.cli.running import running
 from quantledger.errors import BadInput
 from quantledger.gates.audit import Audit
 from quantledger.pipeline.runner import Run
@@ -78,8 +78,7 @@ def new_plan(name: str) -> SinglePlan:
 
 def _finish(name: str, run: Run) -> Done:
     audit = run.go().audit()
-    if error := failure(run):
-        raise error
+    run.raise_failure()
     return Done(name, run, audit)
 
 

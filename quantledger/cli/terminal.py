@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,9 @@ def mark(outcome: str, text: str, *, err: bool = False) -> None:
 
 
 def complain(message: str) -> None:
-    first, *rest = (
-        message.replace(f"{Path.cwd()}/", "").split("\n")
-        if Path.cwd().name
-        else message.split("\n")
-    )
+    with suppress(OSError):  # the current folder may be what is missing
+        message = message.replace(f"{Path.cwd()}/", "") if Path.cwd().name else message
+    first, *rest = message.split("\n")
     mark("failed", first, err=True)
     for line in rest:
         say(line.expandtabs(), err=True)

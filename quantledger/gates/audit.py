@@ -42,6 +42,7 @@ class Audit:
     """Today's files by name, less those that are missing."""
     entries: Mapping[str, Entry]
     """For each step, its fresh record or else the nearest one."""
+    scorings: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of_receipt(cls, predicate: AuditPredicate) -> "Audit":
@@ -51,7 +52,7 @@ class Audit:
             for name, digest in predicate.evidence.items()
             if digest in records
         }
-        return cls(predicate.protocol, predicate.artifacts, entries)
+        return cls(predicate.protocol, predicate.artifacts, entries, predicate.scorings)
 
     @cached_property
     def steps(self) -> dict[str, Step]:

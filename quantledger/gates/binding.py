@@ -32,12 +32,35 @@ def bound(audit: Audit) -> Finding:
     checks += [
         _comparison(audit, step) for step in audit.steps.values() if step.kind == SUMMARY_KIND
     ]
+    _release_is_what_was_measured(audit, finding)
+    for text, count in sorted(audit.scorings.items()):
+        times = "once" if count == 1 else f"{count} times"
+        finding.labels.append(Label(subject=text, text=f"this test split has been scored {times}"))
     for check in checks:
         try:
             finding.faults.extend(check)
         except NoEvidence as lack:
             finding.faults.append(str(lack))
     return finding
+
+
+def _release_is_what_was_measured(audit: Audit, finding: Finding) -> None:
+    steps = audit.protocol.steps
+    examined = [name for step in steps for name in step.examined()]
+    # A command that yields figures may be about anything that it reads.
+    figures = [step for step in steps if step.config.get("metrics") or step.kind == "function"]
+    read = [link.source for step in figures for link in step.inputs.values()]
+    digests = {audit.artifacts[name].sha256 for name in examined + read if name in audit.artifacts}
+    released = {n: audit.artifacts[n] for n in audit.protocol.release if n in audit.artifacts}
+    unmeasured = [name for name, artifact in released.items() if artifact.sha256 not in digests]
+    if examined and unmeasured and len(unmeasured) == len(released):
+        finding.faults.append(
+            f"The figures are about {', '.join(dict.fromkeys(examined))},"
+            f" and none is about a release file: {', '.join(unmeasured)}."
+        )
+    for name in unmeasured if examined else ():
+        if released[name].path.lower().endswith(".gguf"):
+            finding.labels.append(Label(subject=name, text="released, but not measured"))
 
 
 def _succeeded(audit: Audit, step: Step) -> Record:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from quantledger.gates.audit import Audit
+from quantledger.gates.frozen import drift
 from quantledger.gates.judge import judge
 from quantledger.schemas.gates import Verdict
 from quantledger.schemas.protocol import Protocol
@@ -64,13 +65,23 @@ def plan_faults(shown: Protocol, planned: Protocol) -> Iterator[str]:
     for name in sorted(shown.gates.keys() | planned.gates.keys()):
         if shown.gates.get(name) != planned.gates.get(name):
             yield f'The gate "{name}" is not as the plan has it.'
+    # An arm's steps depend on whether it could share its original's baseline.
     before, now = (
         {step.name: (step.kind, step.chosen, step.names) for step in protocol.steps}
         for protocol in (shown, planned)
     )
-    for name in sorted(before.keys() | now.keys()):
+    for name in [] if planned.arm else sorted(before.keys() | now.keys()):
         if before.get(name) != now.get(name):
             yield f'The stage "{name}" is not as the plan has it.'
+    # Where steps were compared, only the inputs' addresses are left.
+    yield from drift(
+        planned.settings, shown.settings, () if planned.arm else ("stages", "gates", "release")
+    )
+    theirs, ours = (each.arm and (each.arm.pins, each.arm.changes) for each in (shown, planned))
+    if theirs != ours:
+        yield "It is not matched to the same original as the plan is."
+    if planned.lock and shown.lock != planned.lock:
+        yield "It was not made under the plan's lock file."
     for name, provenance in planned.declared.items():
         if shown.declared.get(name) != provenance:
             yield f'What it declares of "{name}" is not what the plan does.'

@@ -42,10 +42,13 @@ def release(audit: Audit, gate: ReleaseGate, overridden: Collection[str]) -> Fin
                 )
             elif findings.flags[flag] != fit:
                 finding.faults.append(f'"{stage}" {_UNFIT[flag]}.')
+        bound_to = audit.steps[stage].examined()
+        if bound_to and not set(bound_to) & set(audit.protocol.release):
+            finding.faults.append(f'"{stage}" is not bound to any release file.')
         if stage in overridden:
             finding.faults.append(f'A gate on "{stage}" passed by override.')
         finding.faults += _discrepancies(stage, findings)
-        finding.seen.append(f'"{stage}" is real, complete and verified, by its own account.')
+        finding.seen.append(f'"{stage}" is stated to be real, complete and verified.')
     return finding
 
 

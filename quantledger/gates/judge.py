@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from quantledger.gates import binding, evidence, figures
+from quantledger.gates import binding, evidence, figures, frozen
 from quantledger.gates.audit import Audit, Finding, NoEvidence
 from quantledger.gates.disjoint import disjoint
 from quantledger.schemas.gates import (
@@ -17,14 +17,19 @@ from quantledger.schemas.gates import (
     Verdict,
 )
 
-UNCONDITIONAL = {"fresh": binding.fresh, "bound": binding.bound}
+UNCONDITIONAL = ("fresh", "bound", "frozen", "matched")
 """No plan can declare, configure or override these."""
 
 
 def judge(audit: Audit) -> list[Verdict]:
     verdicts = [
-        _verdict(name, partial(check, audit), None) for name, check in UNCONDITIONAL.items()
+        _verdict("fresh", partial(binding.fresh, audit), None),
+        _verdict("bound", partial(binding.bound, audit), None),
     ]
+    if lock := audit.protocol.lock:
+        verdicts.append(_verdict("frozen", partial(frozen.frozen, audit, lock), None))
+    if arm := audit.protocol.arm:
+        verdicts.append(_verdict("matched", partial(frozen.matched, audit, arm), None))
     declared = dict(audit.protocol.gates)
     options = declared.pop("disjoint", None)
     gates: list[tuple[str, Gate]] = [

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from sqlite3 import Row
 
 from quantledger.errors import QuantledgerError
 from quantledger.ledger.database import Database
@@ -41,10 +42,15 @@ class Cache:
                 database.rows(statement)
         return database
 
+    def _rows(self, query: str, *parameters: object) -> list[Row]:
+        with suppress(QuantledgerError):
+            return self._database.rows(query, *parameters)
+        return []
+
     def digest(self, status: os.stat_result) -> str | None:
         if (file := stamp(status)) not in self._known:
             query = "SELECT sha256 FROM digests WHERE inode = ? AND stamp = ?"
-            self._known.update((file, row[0]) for row in self._database.rows(query, *file))
+            self._known.update((file, row[0]) for row in self._rows(query, *file))
         return self._known.get(file)
 
     def keep_digests(self, hashed: Mapping[Path, tuple[os.stat_result, str]]) -> None:
@@ -58,11 +64,11 @@ class Cache:
 
     def last_seen(self, sha256: str) -> list[Path]:
         """Where files with this digest were. They may have changed since."""
-        rows = self._database.rows("SELECT path FROM digests WHERE sha256 = ?", sha256)
+        rows = self._rows("SELECT path FROM digests WHERE sha256 = ?", sha256)
         return [Path(os.fsdecode(path)) for (path,) in rows]
 
     def memo(self, name: str) -> str | None:
-        rows = self._database.rows("SELECT value FROM memos WHERE name = ?", name)
+        rows = self._rows("SELECT value FROM memos WHERE name = ?", name)
         return next((value for (value,) in rows), None)
 
     def keep_memo(self, name: str, value: str) -> None:

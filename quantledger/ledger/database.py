@@ -7,12 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quantledger.errors import BadInput, StageFailed
+from quantledger.errors import BadInput, Refused, StageFailed
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Engine
 
 BUSY_SECONDS = 120
+_REFUSALS = {"SQLITE_FULL": StageFailed, "SQLITE_CORRUPT": Refused}
 
 
 class Database:
@@ -60,8 +61,7 @@ class Database:
         try:
             yield
         except sqlite3.Error as error:
-            full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
-            refusal = StageFailed if full else BadInput
+            refusal = _REFUSALS.get(getattr(error, "sqlite_errorname", ""), BadInput)
             raise refusal(f"{self.path} cannot be {action}: {error}.") from None
 
     def close(self) -> None:

@@ -45,9 +45,10 @@ def export_records(ledger: Ledger, destination: Path) -> int:
     return count
 
 
-def is_export(path: Path) -> bool:
+def is_export_of(ledger: Ledger, path: Path) -> bool:
+    """Whether the ledger holds every record in the file, so that replacing it loses none."""
     try:
-        return next(read_export(path), None) is not None
+        return all(ledger.of_attempt(record.id) for _, record in read_export(path))
     except (BadInput, Refused):
         return False
 

@@ -72,6 +72,12 @@ class Ledger:
             self._rows("SELECT 1 FROM mentions WHERE sha256 = ? AND produced LIMIT 1", sha256)
         )
 
+    def seconds_spent(self, plan: str) -> float:
+        """By every attempt, whatever became of it."""
+        query = "SELECT total(json_extract(body, '$.seconds')) FROM records"
+        query += " WHERE json_extract(body, '$.plan') = ?"
+        return sum(row[0] for row in self._rows(query, plan))
+
     def of_attempt(self, attempt: str) -> Entry | None:
         return next(self._newest_first("attempt = ?", attempt), None)
 

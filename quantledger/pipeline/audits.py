@@ -1,19 +1,27 @@
 """What the plan commands do: look, judge, run, and leave a receipt and a report."""
 
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from quantledger.formats import files
 from quantledger.formats.strict_json import digest_json
 from quantledger.gates.audit import Audit
 from quantledger.gates.judge import judge
 from quantledger.pipeline import receipts
+from quantledger.pipeline.freezing import freeze, require_recorded_lock
 from quantledger.pipeline.journal import recover
+from quantledger.pipeline.loading import load_plan
+from quantledger.pipeline.machine import Machine
 from quantledger.pipeline.plan import Plan
 from quantledger.pipeline.reporting import is_report, write_report
 from quantledger.pipeline.runner import Run
 from quantledger.pipeline.survey import Standing, Survey
 from quantledger.pipeline.workspace import Workspace
-from quantledger.schemas.gates import Verdict
+from quantledger.schemas.gates import Verdict, all_accepted
+from quantledger.schemas.lock import Lock
 from quantledger.schemas.receipt import Receipt
 
 
@@ -22,6 +30,10 @@ class Judged:
     audit: Audit
     verdicts: list[Verdict]
 
+    @property
+    def passed(self) -> bool:
+        return all_accepted(self.verdicts)
+
 
 @dataclass(frozen=True)
 class Finished(Judged):
@@ -29,15 +41,38 @@ class Finished(Judged):
     report: Path
 
 
-def status(plan: Plan, workspace: Workspace) -> dict[str, Standing]:
+def _in_force(plan: Plan, workspace: Workspace, machine: Machine | None) -> Plan:
+    """The plan as it holds here: under its lock and, for an arm, with or without a baseline."""
     recover(workspace)
-    return Survey(plan, workspace, on_this_machine=True).assess_all()
+    require_recorded_lock(plan, workspace)
+    if plan.original is None or plan.protocol.arm is None or plan.path is None:
+        return plan
+    require_recorded_lock(plan.original, workspace)
+    theirs = Survey(plan.original, workspace, machine).assess_all()
+    if any(theirs[name].causes for name in plan.protocol.arm.reused):
+        return replace(load_plan(plan.path, standalone=True), limits=plan.limits)
+    return plan
+
+
+def survey_here(plan: Plan, workspace: Workspace) -> Survey:
+    machine = Machine(plan.root, workspace.cache)
+    return Survey(_in_force(plan, workspace, machine), workspace, machine)
+
+
+def status(plan: Plan, workspace: Workspace) -> dict[str, Standing]:
+    return survey_here(plan, workspace).assess_all()
+
+
+def freeze_plan(plan: Plan, workspace: Workspace, reason: str | None) -> tuple[Lock, bool]:
+    recover(workspace)
+    survey = Survey(plan, workspace, Machine(plan.root, workspace.cache))
+    survey.gather_inputs()
+    return freeze(survey, reason)
 
 
 def gate(plan: Plan, workspace: Workspace) -> Judged:
     """By the recorded environment, so that every machine gives the same verdicts."""
-    recover(workspace)
-    survey = Survey(plan, workspace, on_this_machine=False)
+    survey = Survey(_in_force(plan, workspace, None), workspace, None)
     survey.assess_all()
     audit = survey.audit()
     return Judged(audit, judge(audit))
@@ -49,7 +84,13 @@ def write_receipt(
     """Return its payload. An override enters the ledger before any receipt shows it."""
     _record_overrides(judged, workspace)
     payload = receipts.audit_statement(judged.audit, judged.verdicts, workspace.ledger.head())
-    receipts.write_generated(path, receipts.envelope(payload, key), receipts.is_envelope)
+    # An equal one may carry a signature, which is worth more than a fresh copy.
+    if key or not (
+        path.is_file() and receipts.is_envelope(path) and receipts.unseal(path).payload == payload
+    ):
+        receipts.require_ours(path, receipts.is_envelope)
+        with _keeping_earlier(path, workspace):
+            receipts.write_generated(path, receipts.envelope(payload, key), receipts.is_envelope)
     return payload
 
 
@@ -57,12 +98,24 @@ def run_audit(run: Run, name: str) -> Finished:
     """`name` is the plan's, and starts the names of the receipt and the report."""
     receipt, report = (run.plan.out / f"{name}.{end}" for end in ("receipt.json", "report.md"))
     receipts.require_ours(report, is_report)
+    with closing(run.machine()) as machine:
+        run.plan = _in_force(run.plan, run.workspace, machine)
     audit = run.go().audit()
     judged = Judged(audit, judge(audit))
     # From the stored bytes, exactly as `report` will read them.
     opened = Receipt.model_validate_json(write_receipt(judged, run.workspace, receipt))
-    write_report(opened, report)
+    with _keeping_earlier(report, run.workspace):
+        write_report(opened, report)
     return Finished(audit, judged.verdicts, receipt, report)
+
+
+@contextmanager
+def _keeping_earlier(path: Path, workspace: Workspace) -> Iterator[None]:
+    """A receipt or a report that is replaced may have been signed or annotated."""
+    earlier = path.read_bytes() if workspace.exists and path.is_file() else None
+    yield
+    if earlier and earlier != path.read_bytes():
+        files.write(workspace.superseded / hashlib.sha256(earlier).hexdigest(), earlier)
 
 
 def _record_overrides(judged: Judged, workspace: Workspace) -> None:

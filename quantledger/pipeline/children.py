@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantledger.errors import BadInput, QuantledgerError, Refused, StageFailed
@@ -43,12 +43,14 @@ class Launch:
             limits=self.limits,
             log=self.log,
             on_output=on_output,
+            on_beat=self.observer.beat,
         )
 
 
 @dataclass(frozen=True)
 class Ending:
-    watched: Watched
+    watched: Watched | None
+    """None if the child never started."""
     metrics: JsonObject
     error: QuantledgerError | None
 
@@ -70,10 +72,11 @@ def run_worker(stage: Stage, job: Job, folder: Path, launch: Launch) -> Ending:
 
 def run_command(command: Command, inputs: Mapping[str, Location], launch: Launch) -> Ending:
     for path, source in command.edits.items():
-        original, copy = inputs[source], (launch.root / path).expanduser()
-        files.copy(original.path, copy)
-        for suffix in original.side:
-            files.copy(Path(f"{original.path}{suffix}"), Path(f"{copy}{suffix}"))
+        copy = replace(inputs[source], path=(launch.root / path).expanduser())
+        if len(copy.parts()) != len(inputs[source].parts()):
+            raise BadInput(f"{path} must be named like the first shard of {source}, and only then.")
+        for original, part in zip(inputs[source].parts(), copy.parts(), strict=True):
+            files.copy(original, part)
     printed = {1: bytearray(), 2: bytearray()}
 
     def on_output(stream: int, data: bytes) -> None:

@@ -27,6 +27,7 @@ class Draft:
     """By role. Empty if it writes nothing, or nothing outside the workspace."""
     calibration: list[str] | None = None
     """What a command says that it calibrates on."""
+    writes_privately: bool = False
 
 
 class _CommandFiles(Model):
@@ -45,11 +46,11 @@ def draft(name: str, table: StageTable, plan: PlanFile) -> Draft:
     if kind is Command:
         return _draft_command(table, within)
     stage = validated(kind, _with_engines(table.config, plan.engines, within), within)
-    last = stage.steps(name, Lineage([], {}))[name]
+    last = stage if stage.suffix is not None else stage.steps(name, Lineage([], {}))[name]
     if last.suffix is None or last.private:
         if table.output:
             raise BadInput(f"{within}: a {table.kind} stage has no `output` file.")
-        return Draft(stage, {})
+        return Draft(stage, {}, writes_privately=last.suffix is not None)
     return Draft(
         stage, {OUTPUT_ROLE: table.output or FileTable(path=f"{plan.out}/{name}{last.suffix}")}
     )
@@ -94,7 +95,7 @@ def _draft_command(table: StageTable, within: str) -> Draft:
     edits = {os.path.normpath(path): source for path, source in command.edits.items()}
     outputs = {path: FileTable(path=path) for path in edits}
     outputs |= {os.path.normpath(output.path): output for output in files.outputs}
-    update = {"outputs": sorted(outputs), "edits": edits, "inputs": sorted(set(command.inputs))}
+    update = {"outputs": sorted(outputs), "edits": edits}
     return Draft(command.model_copy(update=update), outputs, files.calibration)
 
 

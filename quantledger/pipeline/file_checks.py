@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from quantledger.errors import BadInput
 from quantledger.ledger.hashing import hash_files
 from quantledger.pipeline import hub
+from quantledger.pipeline.locations import BOOKKEEPING, LITTER, files_below
 from quantledger.schemas.gates import Check
 
 _NAMES_SHOWN = 20
@@ -18,6 +19,8 @@ class Wanted:
     sha256: str
     size: int | None
     released: bool
+    part_of: str | None
+    """The folder or the group that it belongs to. Its name is then as binding as its bytes."""
 
     @property
     def places(self) -> list[str]:
@@ -46,7 +49,7 @@ def check_files(wanted: list[Wanted], where: str) -> Check:
             matched.append(file.path)
         elif found is not None:
             faults.append(f"{place} is sha256:{found}, and should be sha256:{file.sha256}.")
-        elif place is None and file.released and file.sha256 in by_digest:
+        elif place is None and file.released and not file.part_of and file.sha256 in by_digest:
             matched.append(file.path)
             renamed.append(f"{file.path} was found as {by_digest[file.sha256]}.")
         elif file.released:
@@ -54,6 +57,14 @@ def check_files(wanted: list[Wanted], where: str) -> Check:
             faults.append(f"The release file {file.path} could not be checked: {why}.")
         else:
             unchecked.append(file.path)
+    listed = {file.path for file in wanted}
+    for folder in sorted({file.part_of for file in wanted if file.released and file.part_of}):
+        present = digests if where.startswith(hub.SCHEME) else _names_below(Path(where), folder)
+        added = [name for name in present if name.startswith(f"{folder}/") and name not in listed]
+        if added:
+            faults.append(
+                f"The folder {folder} holds files that are no part of it: {_listed(added)}."
+            )
     if not matched and not faults:
         faults.append(f"None of its files is in {where}.")
     details = [*faults, f"Matching, {method}: {_listed(matched) or 'none'}.", *renamed]
@@ -83,6 +94,12 @@ def folder_digests(wanted: list[Wanted], folder: Path) -> dict[str, str | None]:
     inside = [name for name in names if (folder / name).resolve().is_relative_to(boundary)]
     digests = hash_files(folder / name for name in inside)
     return {name: digests.get(folder / name) for name in sorted(names)}
+
+
+def _names_below(root: Path, folder: str) -> list[str]:
+    if not (root / folder).is_dir() or not (root / folder).resolve().is_relative_to(root.resolve()):
+        return []
+    return [f"{folder}/{name}" for name in files_below(root / folder, LITTER | BOOKKEEPING)]
 
 
 def _listed(paths: list[str]) -> str:

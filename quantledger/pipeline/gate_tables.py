@@ -21,7 +21,8 @@ def checked_gates(
     for name, gate in written.items():
         if name in UNCONDITIONAL or (name == "disjoint") != isinstance(gate, DisjointGate):
             raise BadInput(
-                f"gates.{name}: fresh and bound take no options, and those of disjoint"
+                f"gates.{name}: fresh, bound, frozen and matched take no options,"
+                " and those of disjoint"
                 " go under [gates.disjoint]."
             )
         if complaint := next(_gate_mistakes(gate, by_name), None):

@@ -16,20 +16,22 @@ class Garbage:
     what: str
 
 
-def find_garbage(workspace: Workspace) -> list[Garbage]:
+def find_garbage(workspace: Workspace, *, salvaged: bool) -> list[Garbage]:
+    """What was `salvaged` is on no record, and may be the only copy of something of the user's."""
     recover(workspace)
     found = []
     for path in workspace.own_entries(workspace.superseded):
         maker = next(workspace.ledger.mentioning(path.name, produced=True), None)
-        of = f' of "{maker.record.stage}"' if maker else ""
-        found.append(Garbage(path, _size(path), f"superseded output{of}"))
+        what = f'output of "{maker.record.stage}"' if maker else "receipt or report"
+        found.append(Garbage(path, _size(path), f"superseded {what}"))
     for path in workspace.own_entries(workspace.results):
         names = ", ".join(result.stem for result in path.glob("*"))
         found.append(Garbage(path, _size(path), f"cached {names or 'result'}"))
     for path in workspace.own_entries(workspace.checkpoints):
         found.append(Garbage(path, _size(path), "progress of an unfinished stage"))
-    for path in workspace.own_entries(workspace.salvaged):
-        found.append(Garbage(path, _size(path), "left at an output's path by a killed run"))
+    for path in workspace.own_entries(workspace.salvaged) if salvaged else ():
+        names = ", ".join(kept.name for kept in path.glob("*/*"))
+        found.append(Garbage(path, _size(path), f"salvaged {names}"))
     return found
 
 

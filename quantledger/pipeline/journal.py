@@ -6,9 +6,13 @@ way: finish if it was committed, and otherwise put everything back and record ho
 """
 
 import os
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from quantledger.formats import files
 from quantledger.pipeline.workspace import Workspace
@@ -70,10 +74,22 @@ class Journal:
             self._put_back(by_owner)
             # Before the record is written, since this may be what filled the disk.
             files.remove(self.folder / "scratch")
-            entry = entry or ledger.append(self.ending)
+            entry = entry or ledger.append(self._timed())
         (self.folder / _JOURNAL).unlink()
         files.remove(self.folder)
         return entry
+
+    def _timed(self) -> Attempt:
+        """An attempt that was cut off lasted until its last heartbeat."""
+        if self.ending.outcome != "interrupted":
+            return self.ending
+        began = datetime.fromisoformat(self.ending.started).timestamp()
+        seconds = max((self.folder / _JOURNAL).stat().st_mtime - began, 0)
+        return self.ending.model_copy(update={"seconds": round(seconds, 3)})
+
+    def beat(self) -> None:
+        with suppress(OSError):
+            os.utime(self.folder / _JOURNAL)
 
     def _shelve(self, entry: Entry) -> None:
         current = {
@@ -88,13 +104,20 @@ class Journal:
         for swap, path, aside in self._places():
             if swap.displaced is not None and not files.exists(aside):
                 continue  # never moved, or back already
-            if files.exists(path) and by_owner:
-                files.remove(path)
+            # The user may have put it there since a crash, or anything into a folder meanwhile.
+            if files.exists(path) and (not by_owner or path.is_dir()):
+                _salvage(path, self._workspace.salvaged / self.ending.id / aside.name / path.name)
             elif files.exists(path):
-                # Time has passed since the crash, and the user may have put this here.
-                files.move(path, self._workspace.salvaged / self.ending.id / aside.name / path.name)
+                path.unlink()
             if swap.displaced is not None:
                 files.move(aside, path)
+
+
+def _salvage(path: Path, kept: Path) -> None:
+    import logging
+
+    files.move(path, kept)
+    logging.getLogger("quantledger").warning("An unfinished run left %s. It is now %s.", path, kept)
 
 
 def shelve(workspace: Workspace, path: Path, sha256: str) -> None:
@@ -110,9 +133,18 @@ def journalled(workspace: Workspace, interrupted: Attempt) -> Iterator[Journal]:
     journal = Journal(workspace, _Notes(attempt=interrupted))
     with workspace.locked([interrupted.id]):
         journal._write()
+        ended = threading.Event()
+
+        def keep_beating() -> None:
+            while not ended.wait(1):
+                journal.beat()
+
         try:
+            threading.Thread(target=keep_beating, daemon=True).start()
             yield journal
         finally:
+            ended.set()
+            journal.beat()
             journal._conclude(by_owner=True)
             workspace.lock_path(interrupted.id).unlink(missing_ok=True)
 
@@ -125,6 +157,17 @@ def _refuse_to_wait() -> None:
     raise _StillRunning
 
 
+def _read_notes(folder: Path, workspace: Workspace) -> _Notes | None:
+    """None if the attempt had not begun, had been concluded, or its journal is damaged."""
+    try:
+        return _Notes.model_validate_json((folder / _JOURNAL).read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError:
+        _salvage(folder, workspace.salvaged / folder.name / "attempt")
+        return None
+
+
 def recover(workspace: Workspace) -> list[Entry]:
     """Conclude the attempts whose process has died, and return their records."""
     if not workspace.own_entries(workspace.attempts) or not os.access(workspace.attempts, os.W_OK):
@@ -134,8 +177,7 @@ def recover(workspace: Workspace) -> list[Entry]:
         for folder in workspace.own_entries(workspace.attempts):
             try:
                 with workspace.locked([folder.name], on_wait=_refuse_to_wait):
-                    if (folder / _JOURNAL).exists():
-                        notes = _Notes.model_validate_json((folder / _JOURNAL).read_bytes())
+                    if notes := _read_notes(folder, workspace):
                         concluded.append(Journal(workspace, notes)._conclude(by_owner=False))
                     files.remove(folder)
                     workspace.lock_path(folder.name).unlink(missing_ok=True)

@@ -23,6 +23,7 @@ LITTER = frozenset({".DS_Store", "__pycache__"})
 """Made by merely looking at a folder or running a script in it."""
 BOOKKEEPING = frozenset({".git", ".cache", ".quantledger"})
 MAX_MEMBERS = 200_000
+OUTSIDE = "_outside"
 
 _FIRST_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 
@@ -31,17 +32,22 @@ _FIRST_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 class Location:
     path: Path
     shown: str
-    """The path for records: from the project folder, or the bare name if it lies outside."""
+    """The path for records: from the project folder, or its name under OUTSIDE."""
     side: tuple[str, ...] = ()
     shards: bool = True
     only: tuple[str, ...] = ("*",)
     """For a folder: the patterns of the files that count."""
+    skip: frozenset[str] = LITTER | BOOKKEEPING
 
     @classmethod
     def of(cls, table: FileTable, root: Path) -> "Location":
         path = root / os.path.expanduser(table.path)  # noqa: PTH111, which raises on `~nobody`
         plain = Path(os.path.normpath(path))
-        shown = plain.relative_to(root).as_posix() if plain.is_relative_to(root) else plain.name
+        shown = (
+            plain.relative_to(root).as_posix()
+            if plain.is_relative_to(root)
+            else f"{OUTSIDE}/{plain.name}"
+        )
         return cls(path, shown or ".", tuple(table.side), table.shards)
 
     def parts(self) -> list[Path]:
@@ -49,12 +55,10 @@ class Location:
         names = companions(self.path.name, self.side, self.shards)
         return [self.path, *(self.path.parent / name for name in names)]
 
-    def listing(
-        self, skip: Collection[str] = LITTER | BOOKKEEPING
-    ) -> tuple[Layout, dict[str, Path]]:
+    def listing(self) -> tuple[Layout, dict[str, Path]]:
         """Its files by name. Raises FileNotFoundError if one is missing."""
         if self.path.is_dir():
-            found = files_below(self.path, skip)
+            found = files_below(self.path, self.skip)
             return "folder", {
                 name: path
                 for name, path in found.items()
@@ -85,6 +89,8 @@ def files_below(folder: Path, skip: Collection[str]) -> dict[str, Path]:
         for path in current.iterdir():
             if path.name in skip:
                 continue
+            if re.search("[\ud800-\udfff]", path.name):
+                raise BadInput(f"The name of {path} is not UTF-8, so it cannot be recorded.")
             if path.is_dir():
                 pending.append((path, (*above, real)))
             else:

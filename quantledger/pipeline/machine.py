@@ -1,4 +1,4 @@
-"""The parts of this machine that enter a step's key."""
+"""This machine: the parts of it that enter a step's key, and where a task runs by default."""
 
 import importlib.util
 import os
@@ -8,16 +8,22 @@ import sys
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from quantledger.errors import StageFailed
 from quantledger.formats.strict_json import digest_json
 from quantledger.ledger.cache import Cache
 from quantledger.ledger.hashing import hash_files
 from quantledger.ledger.redact import Redactor, is_secret_name
+from quantledger.pipeline.observer import Observer
 from quantledger.schemas.engine import EngineBuild
-from quantledger.schemas.environment import Identity
+from quantledger.schemas.environment import Environment, Identity
 from quantledger.schemas.resources import Limits
 from quantledger.stages.base import Stage
+
+if TYPE_CHECKING:
+    from quantledger.pipeline.children import Ending
+    from quantledger.pipeline.tasks import Task
 
 _ENGINE_PREFIXES = ("GGML_", "LLAMA_")
 # Read by llama.cpp's programs, or by its loader, and never by the library.
@@ -26,8 +32,29 @@ _DESCRIBE = "from quantledger.runners.engine import describe; print(describe().m
 
 
 class Machine:
-    def __init__(self, root: Path, cache: Cache) -> None:
-        self._root, self._cache = root, cache
+    def __init__(self, root: Path, cache: Cache, threads: int | None = None) -> None:
+        self._root, self._cache, self._threads = root, cache, threads
+
+    def slots(self) -> int:
+        """How many steps run at once, unless the user says."""
+        return 1
+
+    def environment(self, stage: Stage) -> Environment:
+        from quantledger.ledger.environment import capture, default_threads
+
+        libraries = self.engine_libraries if stage.uses_engine else {}
+        identity = self.identity(stage) or Identity()
+        return capture(self._root, identity, libraries, self._threads or default_threads())
+
+    def perform(self, task: "Task", observer: Observer) -> "tuple[Ending, Environment | None]":
+        """Also returns the environment, if that was not known before."""
+        from quantledger.ledger.environment import default_threads
+        from quantledger.pipeline.tasks import perform
+
+        return perform(task, self._threads or default_threads(), self._cache, observer), None
+
+    def close(self) -> None:
+        pass
 
     def identity(self, stage: Stage) -> Identity | None:
         """None if the engine or a program is not installed, so there is nothing to compare."""

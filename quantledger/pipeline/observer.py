@@ -15,6 +15,9 @@ class Observer:
 
     def progressed(self, fraction: float) -> None: ...
 
+    def beat(self) -> None:
+        """About once a second while a child runs. Raising here ends it."""
+
     def printed(self, stream: int, data: bytes) -> None:
         """A command's own output."""
 

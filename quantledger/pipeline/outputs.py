@@ -16,11 +16,14 @@ def replaceable(location: Location, workspace: Workspace) -> dict[Path, dict[str
     """For each of its paths, the digests of what stands there. All must be recorded outputs."""
     standing: dict[Path, dict[str, str] | None] = {}
     for part in location.parts():
-        if not part.exists() or (part.is_symlink() and part.is_dir()):
-            # Only a link would be replaced, and never what it leads to.
-            standing[part] = {} if files.exists(part) else None
+        if not files.exists(part):
+            standing[part] = None
             continue
         found = files_below(part, LITTER) if part.is_dir() else {".": part}
+        if part.is_symlink() and not (found and part.exists()):
+            raise BadInput(
+                f"{part} is a link, which an output would replace. Name its target instead."
+            )
         digests = hash_files(found.values(), workspace.cache)
         for path, sha256 in digests.items():
             if not workspace.ledger.produced(sha256):
@@ -28,7 +31,11 @@ def replaceable(location: Location, workspace: Workspace) -> dict[Path, dict[str
                     f"{path} holds bytes that no recorded stage wrote, so it will not be"
                     " overwritten. Move it away or delete it, or choose another output path."
                 )
-        linked = {name for name, path in found.items() if path.resolve() != part.resolve() / name}
+        linked = {
+            name
+            for name, path in found.items()
+            if path.resolve() != part.parent.resolve() / part.name / name
+        }
         standing[part] = {name: digests[path] for name, path in found.items() if name not in linked}
     return standing
 

@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from quantledger.errors import BadInput
 from quantledger.pipeline.locations import Location
 from quantledger.schemas.explain import explain
 from quantledger.schemas.plan import FileTable
-from quantledger.schemas.protocol import Protocol
+from quantledger.schemas.protocol import Protocol, Step
 from quantledger.schemas.resources import Limits
 from quantledger.stages.base import Stage
 
@@ -37,6 +37,18 @@ class Plan:
     published: Mapping[str, str]
     limits: Limits
     out: Path
+    path: Path | None = None
+    """Its file, unless it comes from a command line or a receipt."""
+    qualifications: Mapping[str, list[str]] = field(default_factory=dict)
+    has_matrix: bool = False
+    budget: float | None = None
+    account: str | None = None
+    """The plan whose budget its time counts against: an arm's is its original's."""
+    original: "Plan | None" = None
+
+    def requires(self, step: Step) -> list[str]:
+        """The stages that must have passed before this step starts."""
+        return self.qualifications.get(step.name.partition("/")[0], [])
 
 
 def read_plan_file(path: Path) -> dict[str, Any]:

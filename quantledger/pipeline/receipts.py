@@ -58,6 +58,7 @@ def audit_statement(audit: Audit, verdicts: list[Verdict], head: Head | None) ->
         "records": list({e.record.hash: e.record.as_stored() for e in entries}.values()),
         "evidence": {name: entry.record.hash for name, entry in audit.entries.items()},
         "origins": {entry.record.hash: entry.origin for entry in entries if entry.origin},
+        "scorings": dict(audit.scorings),
         "head": head and head.model_dump(),
         "verdicts": [verdict.model_dump(mode="json") for verdict in verdicts],
     }

@@ -17,7 +17,7 @@ from quantledger.gates.freshness import flatten
 from quantledger.ledger.redact import SECRET_MARK
 from quantledger.pipeline import hub
 from quantledger.pipeline.file_checks import Wanted, folder_digests
-from quantledger.pipeline.locations import Location
+from quantledger.pipeline.locations import LITTER, Location
 from quantledger.pipeline.plan import Plan, validated
 from quantledger.schemas.artifact import Artifact, Relation
 from quantledger.schemas.base import JsonObject, Model
@@ -50,6 +50,9 @@ def recorded_stages(audit: Audit) -> dict[str, Stage]:
             if role.startswith(("/", "~")) or ".." in PurePosixPath(role).parts:
                 raise BadInput(f'"{step.name}" writes {role}, which lies outside its folder.')
         stage = validated(find_kind(step.kind), _at_home(step.config) | step.names, step.name)
+        for argument in [word for program in stage.programs() for word in program.argv]:
+            if argument.startswith("../"):
+                raise BadInput(f'"{step.name}" is given {argument}, which lies outside its folder.')
         if not set(getattr(stage, "edits", {})) <= step.outputs.keys():
             raise BadInput(f'"{step.name}" edits a file that is not among its outputs.')
         stages[step.name] = stage
@@ -87,7 +90,7 @@ def stage_again(audit: Audit, stages: Mapping[str, Stage], source: Path, clean: 
         location = _location(artifact, clean)
         if name in audit.lineage.producer:
             if not audit.lineage.producer[name].private:
-                outputs[name] = location
+                outputs[name] = replace(location, skip=LITTER)
         elif artifact.source and artifact.revision:
             address = hub.Address.parse(artifact.source)
             pinned = f"{hub.SCHEME}{address.repo}@{artifact.revision}/{address.path}".rstrip("/")
@@ -117,7 +120,7 @@ def _location(artifact: Artifact, folder: Path) -> Location:
 
 def _bring(artifact: Artifact, source: Path, clean: Path, copy: bool) -> None:
     members = artifact.files()
-    found = folder_digests([Wanted(f.name, f.sha256, f.size, True) for f in members], source)
+    found = folder_digests([Wanted(f.name, f.sha256, f.size, True, None) for f in members], source)
     by_digest = {sha256: name for name, sha256 in found.items()}
     for file in members:
         if file.sha256 not in by_digest:

@@ -13,35 +13,46 @@ from quantledger.ledger.redact import Redactor
 from quantledger.pipeline import hub
 from quantledger.pipeline.drafts import OUTPUT_ROLE, Draft, draft, owner
 from quantledger.pipeline.gate_tables import checked_gates
-from quantledger.pipeline.locations import Location
+from quantledger.pipeline.locations import LITTER, Location
+from quantledger.pipeline.matrix import expand_matrices
 from quantledger.pipeline.order import ordered
-from quantledger.pipeline.plan import Plan, read_plan_file, validated
+from quantledger.pipeline.plan import Plan, validated
+from quantledger.pipeline.settings import plan_settings
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.plan import FileTable, PlanFile
-from quantledger.schemas.protocol import UNKNOWN, Link, Protocol, Provenance, Step
+from quantledger.schemas.protocol import SELECTION_ROLE, UNKNOWN, Link, Protocol, Provenance, Step
 from quantledger.schemas.resources import Limits
 from quantledger.stages.base import Stage
 from quantledger.stages.command import Command
 
-_NOT_CONSUMING = (Relation.CANDIDATE, Relation.SUBJECT)
-
-
-def load_plan(path: Path) -> Plan:
-    document = read_plan_file(path)
-    try:
-        return resolve(document, path.parent, protected=[path])
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from None
-
 
 def resolve(document: Mapping[str, Any], root: Path, protected: Iterable[Path] = ()) -> Plan:
     """`document` is a plan as TOML would give it. No output may take a `protected` path."""
-    return _Resolver(validated(PlanFile, document), root.resolve()).plan(protected)
+    written, cells = expand_matrices(validated(PlanFile, document))
+    return replace(_Resolver(written, root.resolve()).plan(protected), has_matrix=bool(cells))
 
 
 def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
+
+
+def place(path: Path) -> Path:
+    """Where the name itself lies, even if it is a link."""
+    return Path(os.path.normpath(real(path.parent) / path.name))
+
+
+def _selections(reads: Iterable[Link], lineage: Lineage) -> dict[str, Link]:
+    """A stage that measures a selected model reads the choice, and so can only come after it."""
+    candidates = [link.source for link in reads if link.relation == Relation.CANDIDATE]
+    makers = [lineage.producer.get(name) for model in candidates for name in lineage.line(model)]
+    choices = dict.fromkeys(
+        step.inputs["choice"].source for step in makers if step and step.kind == "chosen"
+    )
+    return {
+        f"{SELECTION_ROLE}[{index}]": Link(source=choice, relation=Relation.SUBJECT)
+        for index, choice in enumerate(choices)
+    }
 
 
 class _Resolver:
@@ -67,11 +78,16 @@ class _Resolver:
         links = {name: self._links(name, each) for name, each in self.drafts.items()}
         self._declare_provenance()
         steps, stages = self._expand(links)
+        gates, release = (
+            checked_gates(self.written.gates, steps, self.redactor),
+            self._release(steps),
+        )
+        written = {name: each.stage for name, each in self.drafts.items()}
+        settings = self.redactor.value(
+            plan_settings(self.written, written, self.declared, gates, release)
+        )
         protocol = Protocol(
-            steps=steps,
-            declared=self.declared,
-            gates=checked_gates(self.written.gates, steps, self.redactor),
-            release=self._release(steps),
+            steps=steps, declared=self.declared, gates=gates, release=release, settings=settings
         )
         published = {
             name: t.published for name in self.outputs if (t := self.tables[name]).published
@@ -79,7 +95,7 @@ class _Resolver:
         return Plan(
             root=self.root,
             protocol=protocol,
-            written={name: each.stage for name, each in self.drafts.items()},
+            written=written,
             stages=stages,
             inputs=self.inputs,
             downloads=self.downloads,
@@ -87,6 +103,8 @@ class _Resolver:
             published={name: hub.Address.parse(str(text)).text for name, text in published.items()},
             limits=Limits(**dict(self.written.limits)),
             out=self.root / self.written.out,
+            qualifications={name: table.requires for name, table in self.written.stages.items()},
+            budget=self.written.budget,
         )
 
     def _add_input(self, name: str, table: FileTable) -> None:
@@ -104,19 +122,20 @@ class _Resolver:
             role = self.redactor.text(role)
             names[role] = name = stage if len(outputs) == 1 else f"{stage}:{role}"
             self.tables[name], self.made_by[name] = table, stage
-            self.outputs[name] = Location.of(table, self.root)
+            self.outputs[name] = replace(Location.of(table, self.root), skip=LITTER)
         return names
 
     def _claim_outputs(self, protected: Iterable[Path]) -> dict[Path, str]:
         """Refuse outputs that lie on, in or around an input or each other. Return their owners."""
         taken = {real(path): "the plan" for path in protected}
         for name, location in self.inputs.items():
-            taken |= dict.fromkeys(map(real, location.parts()), f'the input "{name}"')
+            paths = [*map(real, location.parts()), *map(place, location.parts())]
+            taken |= dict.fromkeys(paths, f'the input "{name}"')
         holders = {folder: what for path, what in taken.items() for folder in path.parents}
         holders |= dict.fromkeys([self.root, *self.root.parents], "the project folder")
         owners = {}
         for name, location in self.outputs.items():
-            for path in map(real, location.parts()):
+            for path in map(place, location.parts()):
                 if clash := owner(path, taken) or holders.get(path):
                     raise BadInput(
                         f'The output {location.shown} of "{name}" would overwrite {clash}.'
@@ -135,11 +154,13 @@ class _Resolver:
         for index, program in enumerate(stage.programs()):
             for role, text in program.possible_paths():
                 role, path = f"program[{index}].{role}" if index else role, self.root / text
-                if made := owner(real(path), self.owners):
+                if made := owner(place(path), self.owners) or owner(real(path), self.owners):
                     if self.made_by[made] != name:
                         found[role] = made
+                elif real(path) in self.named:
+                    found[role] = self.named[real(path)]
                 elif os.path.isfile(path):  # noqa: PTH113, which raises on a long argument
-                    found[role] = self.named.get(real(path)) or self._add_unnamed(path)
+                    found[role] = self._add_unnamed(path)
         return found
 
     def _add_unnamed(self, path: Path) -> str:
@@ -155,6 +176,8 @@ class _Resolver:
             hint = suggest(name, [*self.written.inputs, *self.drafts])
             raise BadInput(f'{where}: no input or stage is called "{name}".{hint}')
         outputs = list(self.output_names[name].values())
+        if not outputs and self.drafts[name].writes_privately and not several:
+            return [name]
         if not outputs:
             raise BadInput(f'{where}: the stage "{name}" has no output.')
         if not several:
@@ -214,6 +237,8 @@ class _Resolver:
         arguments = self._arguments(name, each.stage)
         known = {*read, *arguments.values(), UNKNOWN}
         read += [source for source in calibration if source not in known]
+        # By path, so that neither their names nor their order in the plan is part of the key.
+        read = sorted(set(read), key=lambda source: (self.tables[source].path, source))
         each.stage = each.stage.model_copy(update={"inputs": read})
         sources = {role: link.source for role, link in each.stage.links().items()} | arguments
         return {
@@ -227,7 +252,16 @@ class _Resolver:
     def _expand(self, links: Mapping[str, dict[str, Link]]) -> tuple[list[Step], dict[str, Stage]]:
         lineage = Lineage([], self.declared)
         steps, stages = {}, {}
-        needs = {name: self._makers(reads.values()) for name, reads in links.items()}
+        required = {name: table.requires for name, table in self.written.stages.items()}
+        for name, stage_names in required.items():
+            for absent in set(stage_names) - self.drafts.keys():
+                raise BadInput(
+                    f'stages.{name}.requires: no stage is called "{absent}".'
+                    f"{suggest(absent, self.drafts)}"
+                )
+        needs = {
+            name: self._makers(reads.values()) + required[name] for name, reads in links.items()
+        }
         for name in ordered(needs):
             for step_name, stage in self.drafts[name].stage.steps(name, lineage).items():
                 reads = links[name]
@@ -236,6 +270,8 @@ class _Resolver:
                     reads = stage.links() | {
                         role: Link(source=file, relation=Relation.DATA) for role, file in files
                     }
+                    if any(link.relation == Relation.CANDIDATE for link in reads.values()):
+                        reads |= _selections(links[name].values(), lineage)
                 stages[step_name] = stage
                 steps[step_name] = step = self._step(step_name, stage, reads)
                 lineage.add(step)
@@ -245,6 +281,7 @@ class _Resolver:
             name: [
                 producers[link.source] for link in step.inputs.values() if link.source in producers
             ]
+            + required[name.partition("/")[0]]
             for name, step in steps.items()
         }
         # Overlap is quick to find, and best known before hours of work on the wrong text.
@@ -255,7 +292,8 @@ class _Resolver:
         """The stages behind these artifacts, through what is declared of them too."""
         declared = Lineage([], self.declared)
         names = [name for link in links for name in declared.line(link.source)]
-        return [self.made_by[name] for name in names if name in self.made_by]
+        makers = [self.made_by.get(name, name) for name in names]
+        return [name for name in makers if name in self.drafts]
 
     def _step(self, name: str, stage: Stage, links: dict[str, Link]) -> Step:
         naming = set(stage.relations())
@@ -293,7 +331,11 @@ class _Resolver:
         if self.written.release is not None:
             named = self.written.release
             return [a for name in named for a in self._artifacts(name, "release", several=True)]
-        links = [link for step in steps for link in step.inputs.values()]
-        consumed = {link.source for link in links if link.relation not in _NOT_CONSUMING}
-        examined = [link.source for link in links if link.relation in _NOT_CONSUMING]
-        return [name for name in dict.fromkeys([*self.outputs, *examined]) if name not in consumed]
+        examined = [name for step in steps for name in step.examined()]
+        # A step that writes nothing only looks at what it reads.
+        reads = [
+            (link.source, step) for step in steps if step.outputs for link in step.inputs.values()
+        ]
+        consumed = {name for name, step in reads if name not in step.examined()}
+        files = dict.fromkeys([*self.outputs, *examined])
+        return [name for name in files if name in self.tables and name not in consumed]

@@ -3,10 +3,11 @@
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import PurePosixPath
 
+from quantledger.errors import BadInput
 from quantledger.gates.audit import Audit, stale_upstream
 from quantledger.gates.freshness import own_causes
 from quantledger.gates.lineage import Lineage
@@ -16,6 +17,7 @@ from quantledger.pipeline.downloads import Downloads
 from quantledger.pipeline.locations import Location, describe
 from quantledger.pipeline.machine import Machine
 from quantledger.pipeline.plan import Plan
+from quantledger.pipeline.scorings import count_scorings
 from quantledger.pipeline.workspace import Workspace
 from quantledger.schemas.artifact import Artifact
 from quantledger.schemas.gates import Cause
@@ -37,25 +39,37 @@ class Standing:
 
 
 class Survey:
-    def __init__(self, plan: Plan, workspace: Workspace, *, on_this_machine: bool) -> None:
-        """`on_this_machine` also compares recorded engines and programs with the present ones."""
+    def __init__(self, plan: Plan, workspace: Workspace, machine: Machine | None) -> None:
+        """With no machine, records are taken with whatever engine and programs they had."""
         self.plan, self.workspace = plan, workspace
-        self.machine = Machine(plan.root, workspace.cache)
+        self.machine = machine or Machine(plan.root, workspace.cache)
         self.lineage = Lineage(plan.protocol.steps, plan.protocol.declared)
         self.downloads = Downloads(plan, workspace)
-        self._on_this_machine = on_this_machine
+        self._on_this_machine = machine is not None
         self._causes: dict[str, list[Cause]] = {}
         self._entries: dict[str, Entry] = {}
         self._hub_digests: dict[str, dict[str, str | None]] = {}
         self.artifacts = describe({**plan.inputs, **plan.outputs}, workspace.cache)
         self.artifacts |= self.downloads.last_known()
 
+    def gather_inputs(self) -> None:
+        """Before work starts: refuse a missing input, and bring the downloads up to date."""
+        for name, location in self.plan.inputs.items():
+            if name not in self.artifacts:
+                absent = next(
+                    (part for part in location.parts() if not part.exists()), location.path
+                )
+                raise BadInput(f"{absent} does not exist.")
+        for name in self.plan.downloads:
+            self.artifacts[name] = self.downloads.current(name, self.artifacts.get(name))
+
     def assess_all(self) -> dict[str, Standing]:
         return {step.name: self.assess(step) for step in self.plan.protocol.steps}
 
     def audit(self) -> Audit:
         """Of the steps as they were last assessed."""
-        return Audit(self.plan.protocol, dict(self.artifacts), dict(self._entries))
+        audit = Audit(self.plan.protocol, dict(self.artifacts), dict(self._entries))
+        return replace(audit, scorings=count_scorings(audit, self.workspace.ledger))
 
     def assess(self, step: Step) -> Standing:
         """The steps before it must have been assessed."""

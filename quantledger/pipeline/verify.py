@@ -1,4 +1,4 @@
-"""Checks a receipt with no ledger, no engine and no network. It never executes anything."""
+"""Checks a receipt with no ledger and no engine. It never executes anything."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -85,7 +85,10 @@ def _verify_signed_files(
 ) -> Verification:
     if demands.key is None or demands.plan is not None:
         raise BadInput(f"{path} is a detached signature: check it with --key, and with no --plan.")
-    wanted = [Wanted(each.name, each.digest.sha256, None, True) for each in statement.subject]
+    wanted = [
+        Wanted(each.name, each.digest.sha256, None, True, each.name.partition("/")[0])
+        for each in statement.subject
+    ]
     files = check_files(wanted, demands.artifacts or str(path.parent))
     return Verification([_signature(sealed, demands.key), files], [], None)
 
@@ -131,7 +134,8 @@ def _wanted(predicate: AuditPredicate) -> Iterator[Wanted]:
     for name, artifact in predicate.artifacts.items():
         released = name in predicate.protocol.release
         if released or name not in private:
-            yield from (Wanted(f.name, f.sha256, f.size, released) for f in artifact.files())
+            whole = None if artifact.layout == "file" else artifact.path
+            yield from (Wanted(f.name, f.sha256, f.size, released, whole) for f in artifact.files())
 
 
 def _check(name: str, faults: Iterable[str], otherwise: str) -> Check:

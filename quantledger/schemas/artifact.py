@@ -44,7 +44,7 @@ class Artifact(Model):
     """
 
     path: RelativePath
-    """From the project folder; the bare name for anything that lies outside it."""
+    """From the project folder; `_outside/` and its name for anything that lies elsewhere."""
     sha256: Sha256
     size: int
     layout: Layout = "file"

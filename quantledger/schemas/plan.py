@@ -23,6 +23,17 @@ def parse_size(value: object) -> object:
     return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
 
 
+def parse_duration(value: object) -> object:
+    """Seconds, or a text such as `90m` or `1h30m`."""
+    if not isinstance(value, str):
+        return value
+    part = r"(\d+(?:\.\d+)?) *(d|h|min|m|s) *"
+    if not re.fullmatch(f"(?:{part})+", text := value.strip().lower()):
+        raise ValueError(f"{value!r} is not a duration; write it like 90m or 2h")
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return sum(float(number) * units[unit[0]] for number, unit in re.findall(part, text))
+
+
 def _is_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.+-]{0,119}", name):
         raise ValueError("a name has up to 120 letters, digits and the marks _ . + -")
@@ -34,6 +45,7 @@ def _calibration(value: object) -> object:
 
 
 Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=int | str)]
+Seconds = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
 Name = Annotated[str, AfterValidator(_is_name)]
 Calibration = Annotated[
     list[str] | None, BeforeValidator(_calibration, json_schema_input_type=list[str] | str)
@@ -66,6 +78,22 @@ class LimitsTable(Model):
     timeout: float | None = Field(None, gt=0)
 
 
+def _dotted(table: object) -> object:
+    """TOML reads `engine.flash_attention = [...]` as a table within a table."""
+    if not isinstance(table, dict):
+        return table
+    flat: dict[str, object] = {}
+    for key, value in table.items():
+        below = _dotted(value)
+        flat |= (
+            {f"{key}.{k}": v for k, v in below.items()} if isinstance(below, dict) else {key: value}
+        )
+    return flat
+
+
+Axis = Annotated[list[JsonValue], Field(min_length=1)]
+
+
 class StageTable(Model, extra="allow"):
     """The keys of every stage. The rest are its kind's config."""
 
@@ -73,6 +101,8 @@ class StageTable(Model, extra="allow"):
 
     kind: str
     output: FileSpec | None = None
+    matrix: Annotated[dict[str, Axis], BeforeValidator(_dotted)] = {}
+    requires: Strings = []
 
     @property
     def config(self) -> JsonObject:
@@ -88,6 +118,7 @@ def _name_the_implicit_gate(gates: object) -> object:
 class PlanFile(Model):
     release: Strings | None = None
     out: str = "out"
+    budget: Seconds | None = Field(None, gt=0)
     limits: LimitsTable = Field(default_factory=LimitsTable)
     inputs: dict[Name, FileSpec] = {}
     engines: dict[Name, JsonObject] = {}

@@ -3,8 +3,11 @@
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject, Model
 from quantledger.schemas.gates import Gate
+from quantledger.schemas.lock import Arm, Lock
 
 UNKNOWN = "unknown"
+SELECTION_ROLE = "selection"
+"""Starts the role in which a measurement of a selected model reads the choice."""
 
 
 class Link(Model):
@@ -30,6 +33,10 @@ class Step(Model):
     def sources(self, relation: Relation) -> list[str]:
         return [link.source for link in self.inputs.values() if link.relation == relation]
 
+    def examined(self) -> list[str]:
+        """What its figures are about."""
+        return self.sources(Relation.CANDIDATE) + self.sources(Relation.SUBJECT)
+
 
 class Provenance(Model):
     """What the plan says of a file that quantledger did not see being made."""
@@ -45,3 +52,7 @@ class Protocol(Model):
     declared: dict[str, Provenance]
     gates: dict[str, Gate]
     release: list[str]
+    settings: JsonObject = {}
+    """What a lock file would pin, by dotted key."""
+    lock: Lock | None = None
+    arm: Arm | None = None

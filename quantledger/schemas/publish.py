@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from quantledger.schemas.lock import Lock
 from quantledger.schemas.metrics import KldMetrics
 from quantledger.schemas.plan import PlanFile
 from quantledger.schemas.receipt import Envelope, Receipt
@@ -16,6 +17,7 @@ PUBLISHED: dict[str, type[BaseModel]] = {
     "receipt": Receipt,
     "record": Record,
     "plan": PlanFile,
+    "lock": Lock,
     "kld-metrics": KldMetrics,
 }
 

@@ -52,6 +52,8 @@ class AuditPredicate(Model):
     """From step name to the hash of its record."""
     origins: dict[Sha256, str]
     """For the records that were imported from another ledger."""
+    scorings: dict[str, int] = {}
+    """How often the ledger has seen each test split scored."""
     head: Head | None
     verdicts: list[Verdict]
     digest: Sha256

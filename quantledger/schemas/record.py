@@ -22,6 +22,8 @@ class Attempt(Model):
     """What happened, before it has a place in a chain."""
 
     id: str
+    plan: str | None = None
+    """The plan whose time budget it counts against."""
     stage: str
     kind: str
     version: int
@@ -33,6 +35,8 @@ class Attempt(Model):
     key: Sha256
     environment: Environment
     started: str
+    seconds: float = 0
+    """The whole attempt: waiting, hashing and publishing too."""
     outcome: Outcome
     error: str | None = None
     exit_status: int | None = None

@@ -12,7 +12,7 @@ from typing import ClassVar, Protocol
 from quantledger.schemas.artifact import Artifact, Relation
 from quantledger.schemas.base import JsonObject, Model
 from quantledger.schemas.program import Program
-from quantledger.schemas.protocol import Link
+from quantledger.schemas.protocol import Link, Step
 from quantledger.schemas.resources import Limits
 
 Progress = Callable[[float, float], None]
@@ -40,6 +40,9 @@ class Job:
 
 
 class Ancestry(Protocol):
+    producer: dict[str, Step]
+    """The step that makes each artifact, for the stages that come before."""
+
     def calibration(self, name: str) -> list[str]:
         """The names of all known calibration data in the lineage of an artifact."""
 

@@ -27,7 +27,7 @@ Pointer = Annotated[str, StringConstraints(pattern=r"^(/([^~]|~[01])*)?$")]
 Flag = Literal["synthetic", "complete", "verified", "skipped", "overridden"]
 
 # Keys and item ids reach the public record only if they look like names and not like prompts.
-_NAME = re.compile(r"[\w./:@+,-]{1,64}")
+_NAME = re.compile(r"[\w./:@+,-]{1,64}", re.ASCII)
 _MAX_NUMBERS = 10_000
 _ABSENT = object()
 
@@ -99,13 +99,11 @@ class Evidence(Stage, serialize_by_alias=True):
         return numbers
 
     def _flags(self, document: Any) -> dict[str, bool | None]:
-        sources = {flag: f"/{flag}" for flag in FIT_FOR_RELEASE} | self.flags
-        flags: dict[str, bool | None] = {}
-        for flag, source in sources.items():
-            value = source if isinstance(source, bool) else _at(document, source)
-            # A count or a list can say what was skipped, but only `true` says "verified".
-            counts = not FIT_FOR_RELEASE[flag] and isinstance(value, int | list | dict)
-            flags[flag] = bool(value) if isinstance(value, bool) or counts else None
+        flags = {flag: _flag(flag, _at(document, f"/{flag}")) for flag in FIT_FOR_RELEASE}
+        for flag, source in self.flags.items():
+            if isinstance(source, bool) and flags[flag] not in (None, source):
+                raise Refused(f"The plan says that {flag} is {source}, and the evidence does not.")
+            flags[flag] = source if isinstance(source, bool) else _flag(flag, _at(document, source))
         return flags
 
     def _coverage(self, document: Any, job: Job) -> Coverage | None:
@@ -153,7 +151,16 @@ def _validate(document: Any, path: Path, schema_path: Path) -> None:
     if fault is not None:
         # Not the library's message, which quotes the value: it may be a prompt.
         rule = f"{fault.validator}: {json.dumps(fault.validator_value)[:120]}"
-        raise Refused(f"{path} breaks {schema_path} at {fault.json_path} ({rule}).")
+        where = "".join(
+            f"/{key}" if _NAME.fullmatch(str(key)) else "/…" for key in fault.absolute_path
+        )
+        raise Refused(f"{path} breaks {schema_path} at {where or '/'} ({rule}).")
+
+
+def _flag(flag: str, value: object) -> bool | None:
+    # A count or a list can say what was skipped, but only `true` says "verified".
+    counts = not FIT_FOR_RELEASE[flag] and isinstance(value, int | float | list | dict)
+    return bool(value) if isinstance(value, bool) or counts else None
 
 
 def _at(document: Any, pointer: str) -> Any:

@@ -387,3 +387,12 @@ def test_init_writes_a_plan_that_loads_and_never_replaces_one(tmp_path):
     project("init", "owner/repo", "-o", "hub.toml")
     assert 'base = "hf://owner/repo"' in project.read("hub.toml")
     project("status", "hub.toml", status=1)
+
+
+def test_the_figures_must_be_about_a_release_file(audit):
+    write_tiny_model(audit / "other.gguf", seed=5)
+    audit.edit("audit.toml", "[inputs]", '[inputs]\nother = "other.gguf"')
+    audit.edit("audit.toml", 'release = ["healed"]', 'release = ["healed", "other"]')
+    assert "other: released, but not measured" in audit("gate").out
+    audit.edit("audit.toml", '["healed", "other"]', '["other"]')
+    assert "none is about a release file: other" in why_failed(audit, "bound")

@@ -91,7 +91,7 @@ def test_evidence_does_not_follow_a_changed_model(audit):
     ("changes", "message"),
     [
         ({"run": "r2"}, "/run in ./result.json differs from /id in ./other.json"),
-        ({"run": 5}, 'breaks ./schema.json at $.run (type: "string")'),
+        ({"run": 5}, 'breaks ./schema.json at /run (type: "string")'),
         ({"model": {}}, "no value at /model/sha256"),
     ],
 )
@@ -150,3 +150,20 @@ def test_an_override_is_recorded_shown_and_refused_for_release(audit):
     assert "# Audit passed, with overrides" in audit.read("out/audit.report.md")
     (noted,) = [record for record in audit.records() if record["kind"] == "override"]
     assert noted["config"]["reason"] == "known regression"
+
+
+def test_the_plan_cannot_contradict_the_evidence(audit):
+    audit.edit("audit.toml", 'items = "/items"', 'items = "/items"\nflags = { synthetic = false }')
+    assert "the evidence does not" in failures(audit, synthetic=True)["fresh"]
+
+
+def test_evidence_about_another_file_releases_nothing(audit):
+    audit.plan('release = ["other"]\n' + PLAN)
+    assert set(failures(audit)) == {"bound", "fit"}
+
+
+def test_a_prompt_used_as_a_key_stays_out_of_an_error(audit):
+    audit.write(
+        "schema.json", '{"properties": {"scores": {"additionalProperties": {"maximum": 0.9}}}}'
+    )
+    assert "at /scores/… " in failures(audit)["fresh"]

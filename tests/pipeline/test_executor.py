@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.cli_runner import COMMAND
 from tests.forgery import statement
 
 
@@ -56,8 +57,15 @@ def test_an_old_output_cannot_stand_in_for_one_that_was_not_written(done):
         "cp -p data/words.txt keep;"
         " echo 'one two THREE' > data/words.txt; touch -r keep data/words.txt",
         "rm data/words.txt",
+        "cp -p data/words.txt keep; echo x > data/words.txt; cp -p keep data/words.txt",
     ],
-    ids=["edited", "edited and put back", "edited with its time set back", "deleted"],
+    ids=[
+        "edited",
+        "edited and put back",
+        "edited with its time set back",
+        "deleted",
+        "all put back",
+    ],
 )
 def test_an_input_that_changes_while_its_stage_runs(project, meddle):
     project.two_stages().write("upper.sh", f"echo out > out/upper.txt; {meddle}\n")
@@ -218,3 +226,74 @@ def test_git_commit_and_dirty_flag(project):
     project("exec", "--", "true")
     found = [record["environment"]["git"] for record in project.records()]
     assert found == [{"commit": head, "dirty": False}, {"commit": head, "dirty": True}]
+
+
+def test_what_appears_in_a_failed_commands_folder_is_kept_even_by_gc(project, caplog):
+    project("exec", "--out", "d", "--", "sh", "-c", "mkdir d; echo mine > d/notes; false", status=3)
+    assert "It is now" in caplog.text
+    project("gc", "--yes")
+    (kept,) = (project / ".quantledger/salvaged").rglob("notes")
+    project("gc", "--yes", "--salvaged")
+    assert not kept.exists()
+
+
+def test_a_link_at_an_outputs_path_is_not_replaced(project):
+    (project / "big").mkdir()
+    (project / "m").symlink_to("big")
+    assert "is a link" in project("exec", "--out", "m", "--", "mkdir", "m", status=2).err
+    assert (project / "m").is_symlink()
+
+
+def test_an_output_may_be_a_link_or_hold_a_cache_folder(project):
+    project.write("in", "x")
+    project.plan("""
+        [stages.link]
+        kind = "command"
+        argv = ["ln", "-s", "in", "o"]
+        outputs = ["o"]
+        [stages.folder]
+        kind = "command"
+        argv = ["sh", "-c", "mkdir -p m/.cache; cp o m/.cache/x"]
+        inputs = ["link"]
+        outputs = ["m"]
+    """)
+    project("run")
+    project("status")
+    project.edit("audit.toml", "mkdir -p", "mkdir  -p")
+    project("run")
+    assert project.read("in") == "x"
+
+
+def test_a_command_that_waits_for_its_own_output_is_refused(project):
+    inner = [*COMMAND, "exec", "--out", "o", "--", "touch", "o"]
+    assert (
+        "the one that started it"
+        in project("exec", "--timeout", 100, "--out", "o", "--", *inner, status=3).err
+    )
+
+
+def test_edits_copies_every_shard(project):
+    for number in (1, 2):
+        project.write(f"a-0000{number}-of-00002.gguf", str(number))
+    project.plan("""
+        inputs.a = "a-00001-of-00002.gguf"
+        stages.s = { kind = "command", argv = ["true"], edits = { "b-00001-of-00002.gguf" = "a" } }
+    """)
+    project("run")
+    assert project.read("b-00002-of-00002.gguf") == "2"
+
+
+def test_a_signed_receipt_and_an_annotated_report_are_not_lost(done):
+    done("keygen", "k")
+    done("receipt", "-o", "out/audit.receipt.json", "--sign", "k.key")
+    notes = done.write(
+        "out/audit.report.md", done.read("out/audit.report.md") + "my notes"
+    ).read_text()
+    done("run")
+    done("verify", "out/audit.receipt.json", "--key", "k.pub")
+    assert notes in [path.read_text() for path in (done / ".quantledger/superseded").iterdir()]
+
+
+def test_a_damaged_journal_blocks_nothing(done):
+    done.write(f".quantledger/attempts/{'0' * 16}/journal.json", "")
+    done("run")

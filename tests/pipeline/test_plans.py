@@ -18,7 +18,7 @@ MISTAKES = {
     "gate without a bound": ("max = 10", "", "give `min`, `max` or both"),
     "gate on nothing": ('"count.words"', '"cuont.words"', 'Did you mean "count"?'),
     "threshold of nan": ("max = 10", "max = nan", "finite"),
-    "overriding fresh": ("gates.short", "gates.fresh", "fresh and bound take no options"),
+    "overriding fresh": ("gates.short", "gates.fresh", "and matched take no options"),
     "release": ("[inputs]", 'release = ["cont"]\n[inputs]', 'Did you mean "count"?'),
     "shell line": ('["sh", "upper.sh"]', '"sh upper.sh"', "no shell runs it"),
     "output on an input": (

@@ -233,8 +233,8 @@ def test_going_back_to_an_earlier_config_reuses_its_result(done):
 def test_a_damaged_superseded_result_is_made_again(done):
     done.write("data/words.txt", "four five six\n")
     done("run")
-    (kept,) = (done / ".quantledger/superseded").iterdir()
-    kept.write_text("rot")
+    digest = done.records()[0]["outputs"]["out/upper.txt"]["sha256"]
+    done.edit(f".quantledger/superseded/{digest}", "ONE", "rot")
     done.write("data/words.txt", "one two three\n")
     done("run")
     assert done.read("out/upper.txt") == "ONE TWO THREE\n"
@@ -245,7 +245,9 @@ def test_gc_shows_first_and_frees_only_what_is_ours(done):
     done("run")
     foreign = done.write(".quantledger/results/notes.txt", "mine")
     assert 'superseded output of "upper"' in done("gc").out
-    assert len(list((done / ".quantledger/superseded").iterdir())) == 2
+    assert (
+        len(list((done / ".quantledger/superseded").iterdir())) == 4
+    )  # with the receipt and report
     records = done.records()
     done("gc", "--yes")
     assert list((done / ".quantledger/superseded").iterdir()) == []
@@ -270,3 +272,22 @@ def test_status_and_gate_create_nothing(project):
     project("status", status=1)
     project("gate", status=1)
     assert not (project / ".quantledger").exists()
+
+
+def test_a_declared_folder_that_an_argument_names_is_an_input(project):
+    project.write("data/a", "1")
+    project.plan('inputs.d = "data"\nstages.s = { kind = "command", argv = ["ls", "data"] }')
+    project("run")
+    project.write("data/a", "2")
+    project("gate", status=1)
+
+
+def test_the_names_and_order_of_a_commands_inputs_change_nothing(project):
+    project.write("a", "1")
+    project.write("b", "2")
+    plan = 'inputs = {{ {0} = "a", m = "b" }}\n'
+    plan += 'stages.s = {{ kind = "command", argv = ["true"], inputs = {1} }}'
+    project.plan(plan.format("first", ["first", "m"]))
+    project("run")
+    project.plan(plan.format("z", ["m", "z"]))
+    project("status")

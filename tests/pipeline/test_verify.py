@@ -200,6 +200,7 @@ def test_a_snapshot_in_the_hubs_cache_can_be_checked(done):
             'gate "more"',
         ),
         ("wc -w", "wc -l", 'stage "count"'),
+        ("data/words.txt", "hf://owner/official/words.txt", "inputs.words.path"),
         ("[inputs]", 'release = "upper"\n[inputs]', "release files"),
     ],
 )
@@ -281,3 +282,43 @@ def test_junit_annotations_and_step_summary(done, monkeypatch, command):
     assert [case.get("name") for case in cases if case.find("failure") is not None] == ["short"]
     assert result.err.startswith("::error title=")
     assert "| short | failed | count.words is 3" in done.read("summary.md")
+
+
+def test_shards_that_swap_names_do_not_verify(project):
+    first, second = (f"m-0000{number}-of-00002.gguf" for number in (1, 2))
+    project.plan(f"""
+        [stages.s]
+        kind = "command"
+        argv = ["sh", "-c", "echo 1 > {first}; echo 2 > {second}"]
+        outputs = ["{first}"]
+    """)
+    project("run")
+    project.write("download/x-00001-of-00002.gguf", "2\n")
+    project.write("download/x-00002-of-00002.gguf", "1\n")
+    assert "could not be checked" in failed(project, "--artifacts", "download")["files"]
+
+
+def test_a_file_added_to_a_released_or_signed_folder_shows(project):
+    project.plan(
+        'stages.s = { kind="command", argv=["sh", "-c", "mkdir m; echo > m/a"], outputs="m" }'
+    )
+    project("run")
+    project("keygen", "k")
+    project("sign", "m", "--key", "k.key")
+    project("verify", RECEIPT, "m.sig", "--artifacts", ".", status=2)
+    project("verify", "m.sig", "--key", "k.pub")
+    project.write("m/modeling.py", "added")
+    assert "m/modeling.py" in failed(project, "--artifacts", ".")["files"]
+    assert "m/modeling.py" in failed(project, "--key", "k.pub", receipt="m.sig")["files"]
+
+
+def test_a_file_that_is_only_measured_is_still_released(done):
+    done.edit(
+        "audit.toml",
+        ' | tee out/count.txt"]\ninputs = ["upper"]\noutputs = ["out/count.txt"]',
+        '"]\ninputs = ["upper"]',
+    )
+    done("run")
+    assert [subject["name"] for subject in statement(done / RECEIPT)["subject"]] == [
+        "out/upper.txt"
+    ]

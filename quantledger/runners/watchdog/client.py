@@ -44,10 +44,12 @@ def watch(
     limits: Limits,
     log: Path,
     on_output: OnOutput | None = None,
+    on_beat: Callable[[], None] = lambda: None,
 ) -> Watched:
     """Run a program without a shell. However this call ends, its process tree has ended first.
 
     `on_output` is called in this thread with the stream, 1 or 2, and each chunk as it arrives.
+    `on_beat` is called at least every second, and can end the tree by raising.
     """
     if not argv or not argv[0]:
         raise BadInput("The command is empty: it names no program.")
@@ -71,7 +73,7 @@ def watch(
             if on_output:
                 on_output(stream, chunk)
 
-        answer = _ask_guardian(request, deliver)
+        answer = _ask_guardian(request, deliver, on_beat)
     if answer is None:
         raise StageFailed(f"The watchdog of {argv[0]} died, so the run was ended. See {log}.")
     if isinstance(answer, str):
@@ -83,7 +85,9 @@ def watch(
     )
 
 
-def _ask_guardian(request: Request, deliver: OnOutput) -> Report | str | None:
+def _ask_guardian(
+    request: Request, deliver: OnOutput, beat: Callable[[], None]
+) -> Report | str | None:
     """The report, or why the program could not start, or None if the guardian died."""
     channel, far_end = socket.socketpair()
     with channel:
@@ -99,7 +103,7 @@ def _ask_guardian(request: Request, deliver: OnOutput) -> Report | str | None:
             try:
                 with suppress(ConnectionError):
                     channel.sendall(marshal.dumps(request))  # type: ignore[arg-type]
-                _relay(guardian, channel, deliver)
+                _relay(guardian, channel, deliver, beat)
             finally:
                 answer = _dismiss(channel)
                 if answer is None:
@@ -110,7 +114,12 @@ def _ask_guardian(request: Request, deliver: OnOutput) -> Report | str | None:
     return answer
 
 
-def _relay(guardian: subprocess.Popen[bytes], channel: socket.socket, deliver: OnOutput) -> None:
+def _relay(
+    guardian: subprocess.Popen[bytes],
+    channel: socket.socket,
+    deliver: OnOutput,
+    beat: Callable[[], None],
+) -> None:
     """Pass output on until the guardian answers, and then what is left in the pipes."""
     assert guardian.stdout and guardian.stderr
     with selectors.PollSelector() as selector:
@@ -118,8 +127,9 @@ def _relay(guardian: subprocess.Popen[bytes], channel: socket.socket, deliver: O
         selector.register(guardian.stderr, selectors.EVENT_READ, 2)
         selector.register(channel, selectors.EVENT_READ)
         # End-of-file may never come: a process outside the tree can hold a pipe, as ssh's does.
-        timeout = None
-        while ready := selector.select(timeout):
+        timeout = 1
+        while (ready := selector.select(timeout)) or timeout:
+            beat()
             for key, _ in ready:
                 if key.fileobj is channel:
                     selector.unregister(channel)

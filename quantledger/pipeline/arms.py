@@ -1,0 +1,166 @@
+"""An arm: a frozen plan with only its declared keys changed, and an output folder of its own."""
+
+import copy
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from quantledger.errors import BadInput
+from quantledger.gates.frozen import drift
+from quantledger.pipeline.matrix import expand_matrices
+from quantledger.pipeline.plan import Plan, read_plan_file, validated
+from quantledger.pipeline.resolve import resolve
+from quantledger.schemas.base import Model, Strings
+from quantledger.schemas.lock import Arm
+from quantledger.schemas.plan import PlanFile
+from quantledger.stages.command import Command
+
+
+class _Extends(Model):
+    plan: str
+    changes: Strings
+
+
+def extend(
+    document: Mapping[str, Any], path: Path, load: Callable[[Path], Plan], standalone: bool
+) -> Plan:
+    extends = validated(_Extends, document["extends"], "extends")
+    if Path(extends.plan).name != extends.plan:
+        raise BadInput(
+            "extends.plan must lie in the same folder, since its paths start from there."
+        )
+    original_path = path.parent / extends.plan
+    original = load(original_path)
+    if original.protocol.lock is None:
+        raise BadInput(
+            f"{extends.plan} is not frozen. Run `quantledger freeze {extends.plan}` first."
+        )
+    base = read_plan_file(original_path)
+    own = {key: value for key, value in document.items() if key != "extends"}
+    out = own.pop("out", f"{validated(PlanFile, base).out.rstrip('/')}-{path.stem}")
+    written, cells = expand_matrices(validated(PlanFile, _merged(base, own)))
+    changes = _spelt_out(extends.changes, base, cells)
+
+    # In the original's places first, to see what really differs.
+    tables = written.model_dump(exclude_defaults=True)
+    same_places = resolve(tables, path.parent)
+    if undeclared := drift(original.protocol.settings, same_places.protocol.settings, changes):
+        raise BadInput(
+            f"{undeclared[0]} List that key under extends.changes, or leave it as it is."
+        )
+    baseline = [] if standalone else _baseline(same_places, original)
+    moved = _relocate(tables, same_places, baseline, str(out))
+    plan = resolve(tables, path.parent, [path, original_path])
+    theirs = {location.path for location in original.outputs.values()}
+    if plan.root / out == original.out or any(plan.root / new in theirs for new in moved):
+        raise BadInput(f"out: an arm needs a folder of its own, and {out} is {extends.plan}'s.")
+
+    arm = Arm(
+        original=extends.plan, changes=changes, pins=original.protocol.lock.pins, reused=baseline
+    )
+    # With its name in every key, nothing of the original's can stand in for a step of the arm's.
+    mark = {"arm": path.stem} if standalone else {}
+    steps = [
+        step.model_copy(update={"config": step.config | mark, "chosen": step.chosen | mark})
+        for step in plan.protocol.steps
+    ]
+    update = {"steps": steps, "arm": arm, "settings": same_places.protocol.settings}
+    protocol = plan.protocol.model_copy(update=update)
+    return replace(
+        plan, protocol=protocol, out=plan.root / out, original=original, account=original.account
+    )
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = copy.deepcopy(dict(base))
+    for key, value in changes.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both else value
+    return merged
+
+
+def _spelt_out(
+    changes: list[str], base: Mapping[str, Any], cells: Mapping[str, list[str]]
+) -> list[str]:
+    """A key of an engine table is one of each stage that uses it, and likewise for cells."""
+    keys = list(changes)
+    for key in keys:
+        section, name, rest = [*key.split(".", 2), "", ""][:3]
+        rest = rest and f".{rest}"
+        if section == "engines":
+            keys += [
+                f"stages.{stage}.{field}{rest}"
+                for stage, table in base["stages"].items()
+                for field in ("engine", "reference_engine")
+                if table.get(field) == name
+            ]
+        elif section == "stages":
+            keys += [f"stages.{cell}{rest}" for cell in cells.get(name, ())]
+    return keys
+
+
+def _baseline(arm: Plan, original: Plan) -> list[str]:
+    """The steps that no change reaches. Only keys decide this, and never a score."""
+    theirs = {step.name: step for step in original.protocol.steps}
+    same = {name for name, place in arm.inputs.items() if original.inputs.get(name) == place}
+    same |= {name for name, table in arm.downloads.items() if original.downloads.get(name) == table}
+    baseline = []
+    for step in arm.protocol.steps:
+        if theirs.get(step.name) == step and all(
+            link.source in same for link in step.inputs.values()
+        ):
+            same.update(step.outputs.values())
+            baseline.append(step.name)
+    return baseline
+
+
+def _relocate(tables: dict[str, Any], plan: Plan, baseline: Collection[str], out: str) -> list[str]:
+    """Point the outputs of the arm's own stages into `out`. Return their new paths."""
+    moves = {
+        name: f"{out}/{plan.outputs[name].path.name}"
+        for step in plan.protocol.steps
+        if step.name not in baseline and not step.private
+        for name in step.outputs.values()
+    }
+    paths = {
+        os.path.relpath(plan.outputs[name].path, plan.root): new for name, new in moves.items()
+    }
+
+    def move(text: str) -> str:
+        flag, equals, value = text.rpartition("=")
+        return flag + equals + paths.get(os.path.normpath(value), value)
+
+    def move_table(table: Mapping[str, Any] | str) -> dict[str, Any]:
+        fields = {"path": table} if isinstance(table, str) else table
+        return {**fields, "path": move(fields["path"]), "published": None}
+
+    for step in plan.protocol.steps:
+        if step.name in baseline or step.name not in tables["stages"]:
+            continue
+        table, stage = tables["stages"][step.name], plan.stages[step.name]
+        if not isinstance(stage, Command):
+            if step.name in moves:
+                table["output"] = {
+                    **table.get("output", {}),
+                    "path": moves[step.name],
+                    "published": None,
+                }
+            continue
+        table["argv"] = [move(argument) for argument in stage.argv]
+        table["env"] = {name: move(value) for name, value in stage.env.items()}
+        table["edits"] = {move(path): source for path, source in stage.edits.items()}
+        outputs = table.get("outputs", [])
+        table["outputs"] = [
+            move_table(each) for each in ([outputs] if isinstance(outputs, str) else outputs)
+        ]
+        told = {text.rpartition("=")[2] for text in [*table["argv"], *table["env"].values()]}
+        read = [link.source for role, link in step.inputs.items() if not role.startswith("edits")]
+        for name in [*step.outputs.values(), *read]:
+            if name in moves and moves[name] not in told:
+                raise BadInput(
+                    f"stages.{step.name}: in an arm, {plan.outputs[name].shown} lies in another"
+                    " folder, so the command must take that path as an argument of its own."
+                )
+    return list(moves.values())

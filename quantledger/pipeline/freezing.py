@@ -1,0 +1,159 @@
+"""Pins a plan in a lock file, and holds runs to it.
+
+The ledger keeps each lock too, so that deleting or editing the file hides no amendment.
+"""
+
+import hashlib
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from quantledger.errors import BadInput, Refused
+from quantledger.formats import files
+from quantledger.gates import frozen
+from quantledger.ledger.hashing import hash_files
+from quantledger.ledger.redact import Redactor
+from quantledger.pipeline.loading import lock_path
+from quantledger.pipeline.locations import placed
+from quantledger.pipeline.plan import Plan
+from quantledger.pipeline.survey import Survey
+from quantledger.pipeline.workspace import Workspace
+from quantledger.schemas.lock import Freezing, Lock
+
+FREEZE_KIND = "freeze"
+
+
+def recorded_lock(plan: Plan, workspace: Workspace) -> Lock | None:
+    entry = plan.path and workspace.ledger.last_result(f"{FREEZE_KIND} {plan.path.stem}")
+    return Lock.model_validate(entry.record.metrics) if entry else None
+
+
+def require_recorded_lock(plan: Plan, workspace: Workspace) -> None:
+    recorded = recorded_lock(plan, workspace)
+    if plan.path and recorded and recorded != plan.protocol.lock:
+        fault = "is missing" if plan.protocol.lock is None else "is not the one that the ledger has"
+        raise Refused(
+            f"The plan was frozen, and {lock_path(plan.path).name} {fault}."
+            " Put it back, or amend it with `quantledger freeze --reason TEXT`."
+        )
+
+
+def refuse_drift(survey: Survey) -> None:
+    """Before any work. A lock that came with a clone enters this ledger here."""
+    plan, protocol = survey.plan, survey.plan.protocol
+    if protocol.lock is None and protocol.arm is None:
+        return
+    now, whole = _present_pins(survey)
+    arm = protocol.arm
+    if arm and (found := frozen.drift(arm.pins, now, arm.changes, environment=whole)):
+        raise Refused("\n  ".join([f"This arm does not match {arm.original}:", *found]))
+    if protocol.lock:
+        if found := frozen.drift(protocol.lock.pins, now, environment=whole):
+            advice = "Undo that, or amend the plan with `quantledger freeze --reason TEXT`."
+            raise Refused(
+                "\n  ".join(["The plan has drifted since it was frozen:", *found, advice])
+            )
+        if recorded_lock(plan, survey.workspace) is None:
+            _record(plan, survey.workspace, protocol.lock)
+
+
+def freeze(survey: Survey, reason: str | None) -> tuple[Lock, bool]:
+    """Return the lock, and whether it is new. The survey must hold every input."""
+    from quantledger.pipeline.notes import now
+
+    plan, workspace = survey.plan, survey.workspace
+    assert plan.path is not None
+    pins, whole = _present_pins(survey)
+    if not whole:
+        raise BadInput(
+            "The engine or a program of this plan is not installed, so it cannot be pinned."
+        )
+    on_disk, recorded = plan.protocol.lock, recorded_lock(plan, workspace)
+    earlier = recorded or on_disk
+    changes = frozen.drift(earlier.pins, pins) if earlier else []
+    if earlier and not changes:
+        _write(plan.path, earlier)
+        return earlier, False
+    if earlier and not (reason or "").strip():
+        message = "The plan is frozen, so this is an amendment. Say why with --reason TEXT."
+        raise BadInput("\n  ".join([message, *changes]))
+    commit, committed = _prove_commit(survey, plan.path)
+    standings = survey.assess_all().values()
+    seen = any(each.entry and each.entry.record.outcome == "succeeded" for each in standings)
+    freezing = Freezing(
+        time=now(),
+        reason=reason and Redactor(plan.root).text(reason),
+        after_results=seen,
+        changes=changes,
+    )
+    history = [*(earlier.history if earlier else ()), freezing]
+    lock = Lock(format=1, pins=pins, commit=commit, committed=committed, history=history)
+    _record(plan, workspace, lock)
+    _write(plan.path, lock)
+    return lock, True
+
+
+def _present_pins(survey: Survey) -> tuple[dict[str, Any], bool]:
+    """And whether they hold the whole environment."""
+    identities = [survey.machine.identity(stage) for stage in survey.plan.stages.values()]
+    known = [identity for identity in identities if identity is not None]
+    return frozen.pins(survey.plan.protocol, survey.artifacts, known), known == identities
+
+
+def _write(plan: Path, lock: Lock) -> None:
+    ordered = lock.model_copy(update={"pins": dict(sorted(lock.pins.items()))})
+    files.write(lock_path(plan), ordered.model_dump_json(indent=2).encode() + b"\n")
+
+
+def _record(plan: Plan, workspace: Workspace, lock: Lock) -> None:
+    from quantledger.pipeline.notes import note
+
+    assert plan.path is not None
+    update = {"stage": f"{FREEZE_KIND} {plan.path.stem}", "metrics": lock.model_dump(mode="json")}
+    workspace.ledger.append(note(FREEZE_KIND, {}, plan.root).model_copy(update=update))
+
+
+def _prove_commit(survey: Survey, plan_path: Path) -> tuple[str | None, list[str]]:
+    """The plan, and each input that git tracks, must be in HEAD byte for byte."""
+    root = survey.plan.root
+    if _git(root, "rev-parse", "--is-inside-work-tree") is None:
+        return None, []
+    commit = (_git(root, "rev-parse", "--verify", "HEAD") or b"").decode().strip()
+    listed = commit and _git(root, "ls-tree", "-rz", "--name-only", commit)
+    tracked = {root / name for name in (listed or b"").decode(errors="surrogateescape").split("\0")}
+    digests = hash_files([plan_path])
+    for name, location in survey.plan.inputs.items():
+        digests |= placed(survey.artifacts[name], location.path)
+    committed = []
+    for path, sha256 in digests.items():
+        if path != plan_path and (path not in tracked or path.is_symlink()):
+            continue
+        shown = path.relative_to(root).as_posix()
+        if path not in tracked or _committed_digest(root, f"{commit}:./{shown}") != sha256:
+            raise Refused(
+                f"The last commit does not hold these bytes of {shown}. Commit it, then freeze."
+            )
+        committed.append(shown)
+    return commit, sorted(committed)
+
+
+def _committed_digest(root: Path, name: str) -> str:
+    argv = ["git", "-C", str(root), "cat-file", "blob", name]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as git:
+        assert git.stdout is not None
+        start = git.stdout.read(200)
+        # For a large file, Git LFS commits its digest in place of its bytes.
+        if start.startswith(b"version https://git-lfs.") and b"oid sha256:" in start:
+            return start.partition(b"oid sha256:")[2][:64].decode(errors="replace")
+        digest = hashlib.sha256(start)
+        while chunk := git.stdout.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _git(root: Path, *arguments: str) -> bytes | None:
+    try:
+        ended = subprocess.run(["git", "-C", str(root), *arguments], capture_output=True)
+    except FileNotFoundError:
+        return None
+    return ended.stdout if ended.returncode == 0 else None
