@@ -135,9 +135,12 @@ def _parse_record(line: str, place: str) -> _Record:
     if len(line) >= _LONGEST_RECORD:
         raise BadInput(f"{place} is longer than the limit of {_LONGEST_RECORD:,} characters")
     try:
-        record = _Record.model_validate_json(line)
+        record = _Record.model_validate_json(line.rstrip("\n"))
     except ValidationError as error:
-        raise BadInput(f"{place}: {explain(error, _Record)}") from error
+        # The parser sees one line, and would call every line the first.
+        cause = explain(error, _Record).replace("line 1 column", "column")
+        form = "" if line.lstrip().startswith("{") else " JSONL has one {object} on each line."
+        raise BadInput(f"{place}: {cause}{form}") from error
     if record.text is None and not record.messages:
         raise BadInput(f'{place} has neither "text" nor "messages"')
     return record

@@ -57,6 +57,8 @@ def test_a_folder_has_one_domain_per_file(tmp_path):
         ("a.txt", b" \r\n", "is empty"),
         ("a.txt", "text".encode("utf-16"), "not UTF-8"),
         ("a.txt", b'{"text": "a"}\n\n{"text": ', "line 3: Invalid JSON"),
+        ("a.txt", b'{"text": "a"}\n{"text": "a",}\n', "line 2: .*comma at column 14"),
+        ("a.jsonl", b'[\n{"text": "a"}\n]', "one {object} on each line"),
         ("a.jsonl", b'{"content": "a"}', 'neither "text" nor "messages"'),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "content"),
         ("a.jsonl", b'{"x": ' + b"[" * 100_000, "recursion limit"),
