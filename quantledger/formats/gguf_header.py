@@ -8,7 +8,7 @@ import mmap
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,7 @@ DEFAULT_ALIGNMENT = 32
 MAX_ALIGNMENT = 1 << 24
 MAX_TENSORS = 1 << 18
 MAX_DIMENSIONS = 4
+SPLIT_KEYS = "split."
 
 _SHARD_NAME = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 
@@ -48,6 +49,8 @@ class Header:
     shard: int
     """Counted from 0."""
     shards: int
+    data_offset: int
+    """Where the header and its padding end."""
 
 
 class _Entry(NamedTuple):
@@ -125,7 +128,8 @@ def _parse(path: Path, cursor: Cursor) -> Header:
     }
     # llama-gguf-split leaves a count of 0 in a file that it has merged.
     shards = max(_count(metadata, "split.count", 1), 1)
-    return Header(path, metadata, tensors, alignment, _count(metadata, "split.no", 0), shards)
+    shard = _count(metadata, "split.no", 0)
+    return Header(path, metadata, tensors, alignment, shard, shards, start)
 
 
 def _count(metadata: Metadata, key: str, default: int) -> int:
@@ -160,22 +164,30 @@ def _sizes(path: Path, entries: list[_Entry], data_size: int, alignment: int) ->
     return sizes
 
 
+def shard_names(name: str) -> list[str]:
+    """All that the name of a first shard stands for. Any other name stands for itself."""
+    first = _SHARD_NAME.fullmatch(name)
+    if first is None:
+        return [name]
+    later = range(2, int(first[2]) + 1)
+    return [name, *(f"{first[1]}-{number:05}-of-{first[2]}.gguf" for number in later)]
+
+
 def read_shards(path: Path) -> list[Header]:
     """The headers of a whole model if `path` is its first shard; otherwise that file's alone."""
     first = read_header(path)
-    name = _SHARD_NAME.fullmatch(path.name)
-    if name and first.shard:
+    if first.shard and _SHARD_NAME.fullmatch(path.name):
         raise BadInput(f"{path} is named as shard 1 but is shard {first.shard + 1}")
     if first.shards == 1 or first.shard:
         return [first]
-    if not name or int(name[2]) != first.shards:
+    files = shard_names(path.name)
+    if len(files) != first.shards:
         raise BadInput(
             f"{path} is the first of {first.shards} shards, so the others can be found only "
             f"if its name ends in -00001-of-{first.shards:05}.gguf"
         )
     headers = [first]
-    for number in range(2, first.shards + 1):
-        shard_path = path.with_name(f"{name[1]}-{number:05}-of-{name[2]}.gguf")
+    for number, shard_path in enumerate(map(path.with_name, files[1:]), 2):
         if not shard_path.exists():
             raise BadInput(f"{shard_path} is missing: it is shard {number} of {first.shards}")
         header = read_header(shard_path)
@@ -195,13 +207,32 @@ def read_shards(path: Path) -> list[Header]:
     return headers
 
 
+def joined(shards: list[Header]) -> Header:
+    """The first shard's header with the tensors of all, and without the keys that link them."""
+    first = shards[0]
+    if len(shards) == 1:
+        return first
+    encoded = first.metadata.encoded
+    kept = {key: value for key, value in encoded.items() if not key.startswith(SPLIT_KEYS)}
+    tensors = {name: info for shard in shards for name, info in shard.tensors.items()}
+    return replace(first, metadata=Metadata(kept), tensors=tensors)
+
+
+def read_model(path: Path) -> Header:
+    """A whole model as if it were one file. A later shard alone is refused."""
+    model = joined(read_shards(path))
+    if model.shard:
+        raise BadInput(f"{path} is shard {model.shard + 1} of {model.shards}; give the first")
+    return model
+
+
 def shard_paths(path: Path) -> list[Path]:
     return [header.path for header in read_shards(path)]
 
 
 def read_tensors(path: Path) -> dict[str, TensorInfo]:
     """Over all the shards of a split model."""
-    return {name: info for header in read_shards(path) for name, info in header.tensors.items()}
+    return joined(read_shards(path)).tensors
 
 
 def require_same_vocabulary(a: Path, b: Path) -> None:

@@ -15,6 +15,10 @@ MAX_HEADER_BYTES = 256 << 20
 STRING, ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _SCALAR_TYPES = {code: value_type for value_type, code in _SCALARS.items()}
+_TYPE_NAMES = (
+    "uint8", "int8", "uint16", "int16", "uint32", "int32", "float32",
+    "bool", "string", "array", "uint64", "int64", "float64",
+)  # fmt: skip
 _LENGTH = struct.Struct("<Q")
 
 Value = bool | int | float | str | list[int] | list[float] | list[str]
@@ -150,3 +154,9 @@ def encode_value(value: Value) -> bytes:
         return struct.pack("<IIQ", ARRAY, STRING, len(items)) + b"".join(map(encode_name, items))
     code = "f" if isinstance(items[0], float) else "i"
     return struct.pack(f"<IIQ{len(items)}{code}", ARRAY, _SCALAR_TYPES[code], len(items), *items)
+
+
+def value_type_name(encoded: bytes) -> str:
+    """Such as `uint32`, or `array of string`."""
+    name = _TYPE_NAMES[encoded[0]]
+    return f"{name} of {_TYPE_NAMES[encoded[4]]}" if encoded[0] == ARRAY else name

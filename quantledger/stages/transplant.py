@@ -2,22 +2,29 @@
 
 import hashlib
 import re
-import shutil
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from quantledger.errors import BadInput, Refused
 from quantledger.formats.ggml_types import TYPES, tensor_size, type_name
-from quantledger.formats.gguf_copy import write_proven_copy
-from quantledger.formats.gguf_header import Header, TensorInfo, is_gguf, read_header, read_shards
+from quantledger.formats.gguf_copy import Excerpt, write_proven_copy
+from quantledger.formats.gguf_header import (
+    Header,
+    TensorInfo,
+    is_gguf,
+    joined,
+    read_model,
+    read_shards,
+)
 from quantledger.formats.replacements import BASE_KEY
 from quantledger.formats.tensor_list import read_tensor_list
-from quantledger.schemas.artifact import Artifact, Relation
+from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Sha256, Strings
 from quantledger.stages.base import Job, Stage
+from quantledger.stages.model_files import copy_side_files
 
 DonorKind = Literal["model", "replacements", "tensor-list"]
 
@@ -87,14 +94,20 @@ class Transplant(Stage):
                 change = f"{type_name(old.type_id)} -> {type_name(new.type_id)}"
                 retyped[change] = retyped.get(change, 0) + 1
 
-        tensors = list((base.tensors | chosen).values())
+        tensors = [Excerpt.whole(tensor) for tensor in (base.tensors | chosen).values()]
         try:
-            digests = write_proven_copy(job.output, base, tensors, job.threads, job.progress)
+            digests = write_proven_copy(
+                job.output,
+                base.metadata.encoded,
+                tensors,
+                job.threads,
+                job.progress,
+                base.alignment,
+            )
         except BaseException:
             job.output.unlink(missing_ok=True)
             raise
-        for suffix in _side_suffixes(job.artifacts[self.base]):
-            shutil.copyfile(f"{base.path}{suffix}", f"{job.output}{suffix}")
+        copy_side_files(job, self.base)
 
         untouched = [name for name in base.tensors if name not in chosen]
         listing = "".join(f"{digests[name]}  {name}\n" for name in untouched)
@@ -113,12 +126,7 @@ class Transplant(Stage):
         return {name for name in names if any(pattern.search(name) for pattern in patterns)}
 
     def _read_base(self, path: Path) -> Header:
-        base = read_header(path)
-        if base.shards > 1:
-            raise BadInput(
-                f"{path} is a shard of a split model, which cannot be the base of a transplant; "
-                "join the shards with `llama-gguf-split --merge`"
-            )
+        base = read_model(path)
         if not self._in_scope(list(base.tensors)):
             raise BadInput(f"no tensor of {path} matches the scope {self.tensors}")
         return base
@@ -130,7 +138,7 @@ def _read_donor(
     if not is_gguf(path):
         return "tensor-list", _listed_tensors(path, base)
     shards = read_shards(path)
-    tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
+    tensors = joined(shards).tensors
     if any(shard.alignment > base.alignment for shard in shards) and any(
         tensor.type_id not in TYPES for tensor in tensors.values()
     ):
@@ -174,12 +182,6 @@ def _counterpart(base: Header, name: str, donor: Path) -> TensorInfo:
     if name not in base.tensors:
         raise BadInput(f"{donor} holds {name!r}, and {base.path} has no such tensor to replace")
     return base.tensors[name]
-
-
-def _side_suffixes(base: Artifact) -> list[str]:
-    model = PurePosixPath(base.path).name
-    names = [member.name for member in base.members] if base.layout == "group" else []
-    return [name.removeprefix(model) for name in names if name.startswith(model) and name != model]
 
 
 KIND = Transplant

@@ -9,13 +9,14 @@ from pydantic import ValidationError
 from quantledger.errors import BadInput, Refused, StageFailed
 from quantledger.formats import gguf_copy
 from quantledger.formats.gguf_data import tensor_bytes
-from quantledger.formats.gguf_header import read_header, read_tensors
+from quantledger.formats.gguf_header import read_tensors
 from quantledger.formats.replacements import ReplacementWriter
 from quantledger.schemas.artifact import Artifact, Member
 from quantledger.stages.base import Job
 from quantledger.stages.transplant import Transplant
 from tests import stock
 from tests.gguf_files import write_gguf
+from tests.model_files import split
 from tests.stage_runner import run_step
 from tests.tiny_models import write_tiny_model
 
@@ -62,11 +63,6 @@ def tensor_list(*tensors):
 
 def run_stock(name, *arguments):
     subprocess.run([stock.tool(name), *arguments], check=True, capture_output=True)
-
-
-def split(model, folder):
-    run_stock("llama-gguf-split", "--split-max-tensors", "5", model, folder / "split")
-    return min(folder.glob("split-*"))
 
 
 def test_only_the_tensors_in_scope_come_from_the_donor(base, donor, out, monkeypatch):
@@ -174,12 +170,11 @@ def test_unknown_types_and_the_alignment_carry_over(tmp_path, out):
         transplant(donor, tmp_path / "base", "b", out)
 
 
-def test_a_split_donor_works_and_a_split_base_is_refused(base, donor, tmp_path, out):
-    first = split(donor, tmp_path)
-    transplant(base, first, ".", out)
+def test_a_split_donor_works_and_a_later_shard_is_no_base(base, donor, tmp_path, out):
+    transplant(base, split(donor, tmp_path / "split", 5), ".", out)
     assert contents(out) == contents(donor)
-    with pytest.raises(BadInput, match="shard of a split model"):
-        transplant(first, base, ".", out)
+    with pytest.raises(BadInput, match="is shard 2 of 5; give the first"):
+        transplant(tmp_path / "split-00002-of-00005.gguf", base, ".", out)
 
 
 def test_side_files_follow_the_base(donor, tmp_path, out):
@@ -195,14 +190,17 @@ def test_side_files_follow_the_base(donor, tmp_path, out):
 
 
 def test_one_wrong_bit_in_the_written_file_fails_the_proof(base, donor, out, monkeypatch):
-    def damage_then_read(path):
-        victim = read_tensors(path)["output_norm.weight"]
-        with path.open("r+b") as file:
-            file.seek(victim.offset)
-            file.write(bytes([tensor_bytes(victim)[0] ^ 1]))
-        return read_header(path)
+    write_at = gguf_copy._write_at
 
-    monkeypatch.setattr(gguf_copy, "read_header", damage_then_read)
+    def write_then_damage(path, offset, spans):
+        write_at(path, offset, spans)
+        victim = read_tensors(path)["output_norm.weight"]
+        if offset == victim.offset:
+            with path.open("r+b") as file:
+                file.seek(victim.offset)
+                file.write(bytes([tensor_bytes(victim)[0] ^ 1]))
+
+    monkeypatch.setattr(gguf_copy, "_write_at", write_then_damage)
     with pytest.raises(StageFailed, match=r"'output_norm\.weight' has sha256"):
         transplant(base, donor, "ffn_up", out)
     assert not out.exists()
