@@ -34,8 +34,10 @@ def test_comparing_downloads(example, tmp_path):
         for kind in ("Q4_K_M", "Q5_K_M"):
             project("quantize", "reference.gguf", "--type", kind, "-o", "made.gguf")
             hub.files[f"model-{kind}.gguf"] = (project / "made.gguf").read_bytes()
-        assert "best (calibration unknown)" in project.apart("run", env=hub.env).out
-    assert (project / "out/best.gguf").read_bytes() == hub.files["model-Q5_K_M.gguf"]
+        found = project.apart("run", "--json", env=hub.env).json["divergence"]["dev"]["candidates"]
+    best = {"q4": "Q4_K_M", "q5": "Q5_K_M"}[min(found, key=lambda each: each["mean_kld"])["name"]]
+    assert (project / "out/best.gguf").read_bytes() == hub.files[f"model-{best}.gguf"]
+    assert "best (calibration unknown)" in project.read("out/audit.report.md")
 
 
 def test_healing_two_bit_experts(example):

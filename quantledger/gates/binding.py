@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from quantledger.gates import equivalence, speed
 from quantledger.gates.audit import Audit, Finding, NoEvidence
 from quantledger.gates.freshness import input_causes
 from quantledger.schemas.artifact import Relation
@@ -32,6 +33,10 @@ def bound(audit: Audit) -> Finding:
     checks += [
         _comparison(audit, step) for step in audit.steps.values() if step.kind == SUMMARY_KIND
     ]
+    checks += [
+        _sweep(audit, step) for step in audit.steps.values() if step.kind == speed.SWEEP_KIND
+    ]
+    finding.labels += equivalence.labels(audit)
     _release_is_what_was_measured(audit, finding)
     for text, count in sorted(audit.scorings.items()):
         times = "once" if count == 1 else f"{count} times"
@@ -45,12 +50,17 @@ def bound(audit: Audit) -> Finding:
 
 
 def _release_is_what_was_measured(audit: Audit, finding: Finding) -> None:
-    steps = audit.protocol.steps
+    steps = [step for step in audit.protocol.steps if step.kind != equivalence.EQUIVALENT_KIND]
     examined = [name for step in steps for name in step.examined()]
     # A command that yields figures may be about anything that it reads.
     figures = [step for step in steps if step.config.get("metrics") or step.kind == "function"]
     read = [link.source for step in figures for link in step.inputs.values()]
     digests = {audit.artifacts[name].sha256 for name in examined + read if name in audit.artifacts}
+    for step in audit.protocol.steps:
+        if step.kind != equivalence.EQUIVALENT_KIND or audit.causes[step.name]:
+            continue
+        if digests.issuperset(map(audit.digest, step.sources(Relation.DATA))):
+            digests.update(map(audit.digest, step.examined()))
     released = {n: audit.artifacts[n] for n in audit.protocol.release if n in audit.artifacts}
     unmeasured = [name for name, artifact in released.items() if artifact.sha256 not in digests]
     if examined and unmeasured and len(unmeasured) == len(released):
@@ -90,6 +100,10 @@ def _measurement(audit: Audit, step: Step, candidate: str) -> Iterator[str]:
             f'The reference "{reference}" is not an ancestor of "{candidate}". If that model was'
             f' made from it elsewhere, declare derived_from = "{reference}".'
         )
+
+
+def _sweep(audit: Audit, step: Step) -> Iterator[str]:
+    yield from speed.binding_faults(step, _succeeded(audit, step))
 
 
 def _comparison(audit: Audit, summary: Step) -> Iterator[str]:

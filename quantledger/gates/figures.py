@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from quantledger.gates import speed
 from quantledger.gates.audit import Audit, Finding, NoEvidence, typed
 from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.evidence import imported_labels
@@ -22,6 +23,10 @@ from quantledger.schemas.metrics import (
     Pair,
 )
 
+_SELECTORS = {
+    SUMMARY_KIND: ("candidate", "domain"),
+    speed.SWEEP_KIND: ("candidate", "level", "prompt_tokens"),
+}
 _NO_INTERVAL = "has no interval to judge it by: there are too few windows, or it never has one."
 
 
@@ -52,14 +57,7 @@ def dig(value: Any, path: str) -> Any:
 def threshold(audit: Audit, gate: ThresholdGate) -> Finding:
     finding = Finding()
     stage, path = split_metric(gate.metric, audit.steps)
-    record = audit.fresh_record(stage)
-    if record.kind == SUMMARY_KIND:
-        readings = list(_sampled(typed(KldMetrics, record.metrics, stage), gate, path))
-    elif gate.candidate or gate.domain:
-        raise NoEvidence(f'"{stage}" has no candidates and no domains.')
-    else:
-        value = _number(dig(record.metrics, path), gate.metric, record.metrics)
-        readings = [(f"{gate.metric} is {value:.6g}", Interval(low=value, high=value))]
+    readings = list(_readings(audit, gate, stage, path))
     finding.labels += imported_labels(audit, [stage])
     for reading, span in readings:
         if gate.min is not None:
@@ -67,6 +65,33 @@ def threshold(audit: Audit, gate: ThresholdGate) -> Finding:
         if gate.max is not None:
             finding.expect(span.high <= gate.max, f"{reading}; the most allowed is {gate.max:g}.")
     return finding
+
+
+def _readings(
+    audit: Audit, gate: ThresholdGate, stage: str, path: str
+) -> Iterator[tuple[str, Interval]]:
+    """Each figure that the gate selects, in words and as the span in which it lies."""
+    record = audit.fresh_record(stage)
+    usage = path.startswith("usage.")
+    takes = () if usage else _SELECTORS.get(record.kind, ())
+    for selector in ("candidate", "domain", "level", "prompt_tokens"):
+        if getattr(gate, selector) is not None and selector not in takes:
+            raise NoEvidence(f"{gate.metric} has no `{selector}` to select.")
+    exact = []
+    if usage:
+        for step in [name for name in audit.steps if name.partition("/")[0] == stage]:
+            used = audit.fresh_record(step).model_dump(include={"usage"})
+            value = _number(dig(used, path), f"{step}.{path}", used["usage"] or ())
+            exact.append((f"{step}.{path} is {value:.10g}", value))
+    elif record.kind == SUMMARY_KIND:
+        yield from _sampled(typed(KldMetrics, record.metrics, stage), gate, path)
+    elif record.kind == speed.SWEEP_KIND:
+        selected = gate.model_dump(include=set(takes))
+        exact = speed.readings(record.metrics, path, stage=stage, **selected)
+    else:
+        value = _number(dig(record.metrics, path), gate.metric, record.metrics)
+        exact = [(f"{gate.metric} is {value:.10g}", value)]
+    yield from ((text, Interval(low=value, high=value)) for text, value in exact)
 
 
 def _number(value: object, name: str, known: Collection[str]) -> float:

@@ -27,6 +27,9 @@ class ThresholdGate(Overridable):
     candidate: str | None = None
     """By default, every candidate of the stage."""
     domain: str | None = None
+    level: int | None = None
+    """Of a sweep, like `prompt_tokens`. By default, every one."""
+    prompt_tokens: int | None = None
     min: float | None = None
     max: float | None = None
 
