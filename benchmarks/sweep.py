@@ -52,7 +52,10 @@ def call(argv, folder):
     env = {name: text for name, text in os.environ.items() if not name.lower().endswith("_proxy")}
     env |= {"HOME": str(folder), "HF_HUB_OFFLINE": "1"}
     argv = list(map(str, argv))
-    return subprocess.run(argv, cwd=folder, env=env, check=True, capture_output=True).stdout
+    done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{argv[0]} failed:\n{done.stdout[-1000:]}{done.stderr[-1000:]}")
+    return done.stdout
 
 
 def script(request):

@@ -125,9 +125,8 @@ class _Talk(asyncio.BufferedProtocol):
             raw = (
                 answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()
             )
-            self._end(
-                b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (answer.code, len(raw), raw)
-            )
+            head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+            self._end(head % (answer.code, len(raw)) + raw)
         else:
             self.transport.write(
                 b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"

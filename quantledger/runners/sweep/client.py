@@ -67,11 +67,11 @@ class Client:
 
     async def _post_together(self, url: str, bodies: Sequence[bytes]) -> Captured:
         buffer = memoryview(bytearray(1 << 16))
-        lines = [_Line(buffer, self.most_bytes) for _ in bodies]
+        lines = [_Line(buffer, self.most_bytes, self.timeout) for _ in bodies]
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             headers={**self.headers, "Accept-Encoding": "identity"},
-            timeout=aiohttp.ClientTimeout(total=self.timeout),
+            timeout=aiohttp.ClientTimeout(),  # ours covers `wait_eof` too
             trust_env=self.proxy,
             read_bufsize=self.most_bytes,
         ) as session:
@@ -93,8 +93,8 @@ class _Line(asyncio.BufferedProtocol):
 
     _inner: asyncio.Protocol
 
-    def __init__(self, buffer: memoryview, most_bytes: int) -> None:
-        self.capture = Capture()
+    def __init__(self, buffer: memoryview, most_bytes: int, timeout: float) -> None:
+        self.capture, self._timeout = Capture(), timeout
         self.at_barrier: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._buffer, self._room = buffer, most_bytes
         self._transport: asyncio.Transport | None = None
@@ -105,7 +105,10 @@ class _Line(asyncio.BufferedProtocol):
         capture, self._last_byte = self.capture, body[-1:]
         try:
             held = _HeldBody(body, self)
-            async with session.post(url, data=held, allow_redirects=False) as response:
+            async with (
+                asyncio.timeout(self._timeout),
+                session.post(url, data=held, allow_redirects=False) as response,
+            ):
                 capture.status, self._content = response.status, response.content
                 capture.times.append(self._read_at)
                 capture.ends.append(response.content.total_bytes)

@@ -1,0 +1,148 @@
+"""Sweeps of real engines, and of servers that a sweep starts."""
+
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from quantledger.errors import StageFailed
+from quantledger.runners.sweep import host
+from quantledger.runners.sweep.embedded import Embedded
+from quantledger.runners.sweep.streams import Demand
+from quantledger.schemas.engine import EngineSettings
+from quantledger.stages.sweeping import subjects
+from tests import scripted_server
+from tests.ascii_model import write_ascii_model
+from tests.stock import tool
+from tests.sweeping import sweep
+from tests.tiny_models import sample_text
+
+SCRIPTED = [sys.executable, scripted_server.__file__, "{port}", "{model}"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_ascii_model(tmp_path_factory.mktemp("sweep") / "model.gguf", add_bos=True)
+
+
+@pytest.fixture(autouse=True)
+def one_thread_and_no_survivors(monkeypatch):
+    """Ollama's threads spin, and crawl if they must share a core."""
+    monkeypatch.setattr(host.Placement, "choose", lambda *_: host.Placement(1))
+    before = psutil.Process().children(recursive=True)
+    yield
+    assert psutil.Process().children(recursive=True) == before
+
+
+def engine(api):
+    return {"api": api} if api == "embedded" else {"api": api, "argv": [tool(api)]}
+
+
+def on(model, table, **config):
+    return sweep({"model": model}, models=["model"], engines=[table], **config)
+
+
+def distrust(level):
+    """A tiny model can outrun the client."""
+    return [*level.why_void, *(flag for flag in level.flags if flag != "client-bound")]
+
+
+@pytest.mark.parametrize("api", ["embedded", "llama-server", "ollama"])
+def test_a_real_engine_gives_sound_levels_and_leaves_the_model_alone(api, model):
+    before = model.stat().st_ctime_ns
+    found = on(model, engine(api), levels=[1, 3], prompt_tokens=[48, 96])
+    (subject,) = found.subjects
+    assert subject.bound and subject.version and subject.load_s
+    assert len(found.levels) == 4 and model.stat().st_ctime_ns == before
+    for level in found.levels:
+        assert level.prompts_checked and not distrust(level)
+        assert level.ttft_ms_p50 > 0 and level.engine_cpu_s is not None
+        assert (level.server_tok_s is None) == (api == "embedded")
+        for run in level.runs:
+            assert run.tokens == 8 * level.level
+            assert run.prompt_tokens / level.level == pytest.approx(level.prompt_tokens, abs=10)
+
+
+@pytest.mark.parametrize("api", ["embedded", "llama-server", "ollama"])
+def test_a_real_engine_chats(api, model):
+    (level,) = on(model, engine(api), chat=True).levels
+    assert not distrust(level) and not level.prompts_checked
+
+
+@pytest.mark.parametrize("api", ["embedded", "llama-server"])
+def test_a_real_engine_reuses_a_shared_prefix(api, model):
+    (level,) = on(model, engine(api), shared_prefix=100).levels
+    assert not distrust(level)
+    assert all(run.cached_tokens >= 2 * 85 for run in level.runs)
+
+
+def test_llama_server_counts_for_itself_where_the_embedded_engine_is_absent(model, monkeypatch):
+    monkeypatch.setattr(subjects, "_can_count_with", lambda model: False)
+    (level,) = on(model, engine("llama-server")).levels
+    assert level.prompts_checked and not distrust(level)
+
+
+def test_a_prompt_that_llama_server_has_no_room_for_is_void(model):
+    table = {"api": "llama-server", "argv": [tool("llama-server"), "-c", "512"]}
+    (level,) = on(model, table, prompt_tokens=400).levels
+    assert "HTTP 400" in level.why_void[0]
+
+
+def test_ollama_with_one_slot_is_seen_to_queue(model):
+    table = engine("ollama") | {"env": {"OLLAMA_NUM_PARALLEL": "1"}}
+    (level,) = on(model, table, levels=4, prompt_tokens=600, max_tokens=24, runs=3).levels
+    assert level.queued or level.overlap is None
+
+
+def test_sequences_decoded_together_say_what_each_says_alone(model):
+    demand = Demand(max_tokens=6, chat=False, context=768, streams=3, threads=1, timeout=60)
+    prompts = [sample_text(seed, words) for seed, words in enumerate((120, 5, 60))]
+    running = Embedded(model, EngineSettings(), demand)
+    running.start()
+    together = running.run(prompts).streams
+    alone = [running.run([prompt]).streams[0] for prompt in prompts]
+    running.stop()
+    assert together[0].prompt_tokens > 512, "the longest must take more than one batch"
+    assert [each.texts for each in together] == [each.texts for each in alone]
+    assert len({tuple(each.texts) for each in together}) > 1
+    assert together[0].times[1] == together[1].times[1]
+
+
+def test_a_cold_run_evicts_the_weights_and_starts_the_engine_anew(model, monkeypatch):
+    steps, start = [], Embedded.start
+    monkeypatch.setattr(host, "evict", steps.extend)
+    monkeypatch.setattr(Embedded, "start", lambda self: steps.append("start") or start(self))
+    found = on(model, engine("embedded"), page_cache="cold", runs=3)
+    assert steps == [model, "start"] * 3
+    assert [run.warm_up for run in found.levels[0].runs] == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("log", "why"),
+    [
+        ("load_tensors: loading model\nall slots are idle", []),
+        ("load_tensors: offloaded 33/33 layers to GPU", []),
+        ("load_tensors: offloaded 0/33 layers to GPU", []),
+        ("load_tensors: offloaded 20/33 layers to GPU", ["only 20 of 33 layers were offloaded"]),
+        ('ready\nlevel=INFO msg="loading model"', ["the engine loaded a model again"]),
+    ],
+)
+def test_the_log_of_a_started_server_can_void_its_levels(log, why, tmp_path):
+    (tmp_path / "model").write_text(log)
+    found = on(tmp_path / "model", {"api": "openai", "argv": SCRIPTED}, levels=[1, 2], runs=1)
+    assert [level.why_void for level in found.levels] == [why, why]
+    assert found.subjects[0].bound
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("raise SystemExit('bad weights')", "(?s)exited with status 1 before.*bad weights"),
+        ("import time; time.sleep(60)", "was not ready within"),
+    ],
+)
+def test_a_server_that_never_gets_ready_fails_the_stage(code, message):
+    table = {"api": "openai", "argv": [sys.executable, "-c", code, "{port}", "{model}"]}
+    with pytest.raises(StageFailed, match=message):
+        on(Path(__file__), table, run_timeout=60 if "bad" in code else 0.3)
