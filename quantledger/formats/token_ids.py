@@ -2,7 +2,10 @@
 
 import codecs
 import re
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,7 @@ Tokens = NDArray[np.int32]
 MANIFEST = "manifest.json"
 _BLOCK_BYTES = 1 << 20
 _SMALL_FILE_BYTES = 1 << 21
+_BLOCKS_AHEAD = 2
 _WORD = re.compile(rb"[^\s,\[\]]+")
 
 
@@ -50,9 +54,10 @@ def read_manifest(folder: Path) -> list[ManifestEntry]:
 def read_ids(path: Path) -> Iterator[Tokens]:
     """The ids in a file, in chunks. Whitespace, commas and square brackets separate them."""
     total = 0
-    for text in _whole_numbers(path):
-        # Loading the kernel takes longer than reading a small file word by word.
-        ids = _scanned(text) if path.stat().st_size > _SMALL_FILE_BYTES else None
+    # Loading the kernel takes longer than reading a small file word by word.
+    large = path.is_file() and path.stat().st_size > _SMALL_FILE_BYTES
+    blocks = _whole_numbers(path)
+    for text, ids in _scanned(blocks) if large else ((text, None) for text in blocks):
         if ids is None:
             ids = np.array([_id(word, path) for word in _WORD.findall(text)], np.int32)
         total += len(ids)
@@ -61,12 +66,20 @@ def read_ids(path: Path) -> Iterator[Tokens]:
         raise BadInput(f"{path} holds no token ids")
 
 
-def _scanned(text: bytes) -> Tokens | None:
+def _scanned(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, Tokens | None]]:
+    """Each block with its ids, or with None if the kernel refuses it. Parsed while we read on."""
     from quantledger.kernels.decimals import parse_ids
 
-    ids = np.empty(len(text) // 2 + 1, np.int32)
-    count = parse_ids(np.frombuffer(text, np.uint8), ids)
-    return ids[:count] if count >= 0 else None
+    def parse(text: bytes) -> tuple[bytes, Tokens | None]:
+        ids = np.empty(len(text) // 2 + 1, np.int32)
+        count = parse_ids(np.frombuffer(text, np.uint8), ids)
+        return text, ids[:count] if count >= 0 else None
+
+    with ThreadPoolExecutor(1) as pool:
+        ahead = deque(pool.submit(parse, text) for text in islice(blocks, _BLOCKS_AHEAD))
+        while ahead:
+            ahead.extend(pool.submit(parse, text) for text in islice(blocks, 1))
+            yield ahead.popleft().result()
 
 
 def _id(word: bytes, path: Path) -> int:
