@@ -8,8 +8,9 @@ E (tokens, outputs) is what the teacher has and X · Wᵀ lacks. Replacing W wit
 so the solver needs only H and the pull, whatever the number of tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self, TypeVar
@@ -23,15 +24,21 @@ from quantledger.kernels.packing import Blocks, Bytes
 from quantledger.kernels.quantizer import Curvature, Quantizer, half
 
 Method = Literal["full", "scales"]
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-DAMPING = 3.0
+DAMPING = 5.0
 """H gains this share of its mean diagonal, times inputs over tokens: the fewer tokens there are for
 each input, the less H says about text that it has not seen."""
 DAMPING_RANGE = (0.03, 1.0)
-RIDGE = 4.0
+RIDGE = 2.0
 """How much harder the regression of the drift is damped. Most of the drift is noise."""
 SWEEPS = 3
+OUTLIER = 4.0
+"""In the mean diagonal, no channel counts for more than this many times the median one."""
+_PROBES = 32
+NARROW = 2048
+"""Experts with at most this many inputs are solved side by side, one on each thread."""
 STRIP = 192
 """Outputs that one thread quantizes at once, few enough that their rows stay in its cache."""
 
@@ -48,13 +55,28 @@ class Hessian:
         self._damping = float(np.clip(DAMPING * len(measured) / tokens, *DAMPING_RANGE))
         self._steering = measured if prior is None else measured + prior
         # Factors are of H over its mean diagonal, so that float32 suits inputs of any magnitude.
-        self._mean = float(self._steering.diagonal().mean(dtype=np.float64)) or 1.0
+        diagonal = self._steering.diagonal().astype(np.float64)
+        usual = np.minimum(diagonal, OUTLIER * np.median(diagonal)).mean()
+        self._mean = float(usual or diagonal.mean() or 1)
 
     def absorb(self, pull: Floats) -> Floats:
         """The ridge regression of the drift on X: the change of weights that would undo it."""
         change: Floats = scipy.linalg.cho_solve((self._ridge, True), pull.T, check_finite=False).T
         change /= self._mean
         return change
+
+    def leverage(self, inputs: Floats) -> Floats:
+        """xᵀ · (H + ridge)⁻¹ · x for each row: how much of its own error the regression removes.
+
+        A few random directions estimate it well enough, for a small part of the exact cost.
+        """
+        signs = np.random.default_rng(0).choice([-1, 1], (len(self._ridge), _PROBES))
+        probes = scipy.linalg.solve_triangular(
+            self._ridge, signs.astype(np.float32), trans="T", lower=True, check_finite=False
+        )
+        whitened = inputs @ (probes / np.float32(np.sqrt(_PROBES * self._mean)))
+        found: Floats = np.vecdot(whitened, whitened)
+        return found
 
     @cached_property
     def importance(self) -> Floats:
@@ -72,7 +94,8 @@ class Hessian:
 
     def _damped(self, damping: float) -> Floats:
         damped = self._steering / np.float32(self._mean)
-        np.fill_diagonal(damped, damped.diagonal() + damping)
+        # The factor keeps float32 positive definite beside a massive channel.
+        np.fill_diagonal(damped, damped.diagonal() * np.float32(1.001) + damping)
         return damped
 
 
@@ -105,8 +128,9 @@ class Solver:
     """Owns the threads. Strips are cut by shape alone, so scheduling cannot change a result."""
 
     def __init__(self, method: Method, threads: int) -> None:
-        self._method = method
+        self.method = method
         self._pool = ThreadPoolExecutor(threads)
+        self._is_alone = False
         self._blas = ThreadpoolController().select(user_api="blas")
         self._limits = self._blas.limit(limits=threads)
 
@@ -117,11 +141,19 @@ class Solver:
         self._pool.shutdown()
         self._limits.restore_original_limits()
 
+    def for_each(self, work: "Callable[[int, Solver], None]", experts: int, inputs: int) -> None:
+        """Call `work` with each expert and the solver to use for it."""
+        if experts == 1 or inputs > NARROW:
+            for expert in range(experts):
+                work(expert, self)
+        else:
+            alone = copy(self)
+            alone._is_alone = True
+            self._map(lambda expert: work(expert, alone), range(experts))
+
     def solve(self, problem: Problem, grid: Grid) -> tuple[Bytes, Floats]:
         """The packed rows, and the values that they stand for."""
-        strips = (
-            self._full(problem, grid) if self._method == "full" else self._scales(problem, grid)
-        )
+        strips = self._full(problem, grid) if self.method == "full" else self._scales(problem, grid)
         packed = np.concatenate([grid.pack(blocks) for blocks in strips])
         return packed.reshape(len(problem.weights), -1), self._values(problem, grid, strips)
 
@@ -158,14 +190,17 @@ class Solver:
         ]
 
     def _values(self, problem: Problem, grid: Grid, strips: list[Blocks]) -> Floats:
-        return np.concatenate(list(self._pool.map(grid.values, strips))).reshape(
-            problem.weights.shape
-        )
+        return np.concatenate(self._map(grid.values, strips)).reshape(problem.weights.shape)
 
     def _by_strip(self, work: Callable[[slice], _Result], outputs: int) -> list[_Result]:
         # An even number of strips of one size, so that no thread is left with the last alone.
         count = 2 * -(-outputs // (2 * STRIP))
         size = 16 * -(-outputs // (16 * count))
         strips = [slice(start, start + size) for start in range(0, outputs, size)]
+        return self._map(work, strips)
+
+    def _map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        if self._is_alone:
+            return list(map(work, items))
         with self._blas.limit(limits=1):
-            return list(self._pool.map(work, strips))
+            return list(self._pool.map(work, items))

@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
 
+from quantledger.schemas.artifact import Relation
+from quantledger.schemas.base import Strings
 from quantledger.stages.base import Ancestry, Stage
 from quantledger.stages.heal_tensors import HealOptions, HealTensors
+from quantledger.stages.sample_text import DEFAULT_TOKENS, SampleText
 from quantledger.stages.transplant import Transplant
 
 
@@ -13,9 +17,19 @@ class Heal(HealOptions):
     version = 1
     suffix = ".gguf"
 
+    calibration: Annotated[Strings, Relation.CALIBRATION] = []
+    """By default the quant's own calibration text, or else text that the reference writes."""
+
     def steps(self, name: str, ancestry: Ancestry) -> dict[str, Stage]:
-        donor = f"{name}/tensors"
-        return {donor: HealTensors(**dict(self)), name: self._transplant(donor)}
+        text, donor = f"{name}/text", f"{name}/tensors"
+        steps: dict[str, Stage] = {}
+        calibration = self.calibration or ancestry.calibration(self.model)
+        if not calibration:
+            # At its defaults, so that a plan's own sample-text stage shares the step.
+            tokens = self.tokens if self.tokens > DEFAULT_TOKENS["calibration"] else None
+            steps[text] = SampleText(model=self.reference, tokens=tokens, engine=self.engine)
+        steps[donor] = HealTensors(**dict(self) | {"calibration": calibration or [text]})
+        return steps | {name: self._transplant(donor)}
 
     def check(self, paths: Mapping[str, Path]) -> None:
         super().check(paths)

@@ -1,17 +1,17 @@
 """New codes and scales for a quant's tensors, as a replacement file bound to its digest."""
 
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from quantledger.errors import BadInput
 from quantledger.formats.gguf_header import read_tensors
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Strings
 from quantledger.schemas.engine import EngineSettings
+from quantledger.schemas.patterns import Patterns, matching
 from quantledger.stages.base import Job, Stage
 from quantledger.stages.healing.metrics import HealMetrics
 
@@ -25,23 +25,14 @@ class HealOptions(Stage):
     model: Annotated[str, Relation.WEIGHTS]
     """The quant."""
     reference: Annotated[str, Relation.WEIGHTS]
-    calibration: Annotated[Strings, Relation.CALIBRATION, Field(min_length=1)]
     tokens: int = Field(12_288, ge=2)
     """At most this many, sampled evenly from a longer text."""
     ctx: int = Field(256, ge=2)
     """Many short windows cover more kinds of text than a few long ones, and run faster."""
     method: Literal["full", "scales"] = "full"
-    tensors: Strings = Field([".*"], min_length=1)
+    tensors: Patterns = [".*"]
     """Only tensors whose names match one of these regular expressions may change."""
-    engine: EngineSettings = EngineSettings(flash_attention=True)
-
-    @field_validator("tensors")
-    @classmethod
-    def _compile(cls, scope: list[str]) -> list[str]:
-        try:
-            return [re.compile(pattern).pattern for pattern in scope]
-        except re.error as error:
-            raise ValueError(f"{error.pattern!r} is not a regular expression: {error}") from None
+    engine: EngineSettings = EngineSettings()
 
     @model_validator(mode="after")
     def _windows_fit_one_batch(self) -> Self:
@@ -53,7 +44,7 @@ class HealOptions(Stage):
         return self
 
     def scope(self, names: Collection[str], model: Path) -> set[str]:
-        chosen = {name for name in names if any(re.search(p, name) for p in self.tensors)}
+        chosen = matching(self.tensors, names)
         if not chosen:
             raise BadInput(f"No tensor of {model} matches {', '.join(self.tensors)}")
         return chosen
@@ -70,10 +61,12 @@ class HealOptions(Stage):
 
 class HealTensors(HealOptions):
     kind = "heal-tensors"
-    version = 1
+    version = 2
     suffix = ".gguf"
     private = True
     uses_engine = True
+
+    calibration: Annotated[Strings, Relation.CALIBRATION, Field(min_length=1)]
 
     def run(self, job: Job) -> HealMetrics:
         from quantledger.stages.healing.run import heal

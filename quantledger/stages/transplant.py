@@ -1,12 +1,9 @@
 """transplant: a copy of a model in which the tensors within a declared scope come from a donor."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
-
-from pydantic import Field, field_validator
 
 from quantledger.errors import BadInput, Refused
 from quantledger.formats.ggml_types import TYPES, tensor_size, type_name
@@ -22,7 +19,8 @@ from quantledger.formats.gguf_header import (
 from quantledger.formats.replacements import BASE_KEY
 from quantledger.formats.tensor_list import read_tensor_list
 from quantledger.schemas.artifact import Relation
-from quantledger.schemas.base import Model, Sha256, Strings
+from quantledger.schemas.base import Model, Sha256
+from quantledger.schemas.patterns import Patterns, matching
 from quantledger.stages.base import Job, Stage
 from quantledger.stages.model_files import copy_side_files
 
@@ -50,18 +48,8 @@ class Transplant(Stage):
 
     base: Annotated[str, Relation.WEIGHTS]
     donor: Annotated[str, Relation.WEIGHTS]
-    tensors: Strings = Field(min_length=1)
+    tensors: Patterns
     """The scope: regular expressions, each searched for anywhere in a tensor's name."""
-
-    @field_validator("tensors")
-    @classmethod
-    def _are_patterns(cls, patterns: list[str]) -> list[str]:
-        for pattern in patterns:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-        return patterns
 
     def sides_from(self) -> str:
         return self.base
@@ -73,7 +61,7 @@ class Transplant(Stage):
     def run(self, job: Job) -> TransplantMetrics:
         base, donor = self._read_base(job.paths[self.base]), job.paths[self.donor]
         kind, offered = _read_donor(donor, base, job.artifacts[self.base].sha256)
-        scope = self._in_scope([*base.tensors, *offered])
+        scope = matching(self.tensors, [*base.tensors, *offered])
         if kind != "model" and (outside := [name for name in offered if name not in scope]):
             raise Refused(
                 f"{donor} holds {outside[0]!r}, which is outside the scope {self.tensors} "
@@ -121,13 +109,9 @@ class Transplant(Stage):
             untouched_sha256=hashlib.sha256(listing.encode()).hexdigest(),
         )
 
-    def _in_scope(self, names: list[str]) -> set[str]:
-        patterns = [re.compile(pattern) for pattern in self.tensors]
-        return {name for name in names if any(pattern.search(name) for pattern in patterns)}
-
     def _read_base(self, path: Path) -> Header:
         base = read_model(path)
-        if not self._in_scope(list(base.tensors)):
+        if not matching(self.tensors, base.tensors):
             raise BadInput(f"no tensor of {path} matches the scope {self.tensors}")
         return base
 

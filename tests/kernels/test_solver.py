@@ -76,6 +76,16 @@ def test_drift_that_the_inputs_predict_is_absorbed(layer):
     assert error(inputs, wanted, healed) < 0.1 * error(inputs, wanted, weights)
 
 
+def test_a_few_random_directions_estimate_the_leverage(layer):
+    inputs = layer[0]
+    hessian = Hessian(inputs.T @ inputs, TOKENS)
+    exact = np.vecdot(hessian.absorb(inputs), inputs)
+
+    ratios = hessian.leverage(inputs) / exact
+
+    assert ratios.mean() == pytest.approx(1, abs=0.1) and ratios.std() < 0.3
+
+
 def test_the_error_from_the_hessian_is_the_error_on_the_tokens(layer):
     inputs, weights = layer
     rng = np.random.default_rng(2)

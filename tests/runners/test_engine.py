@@ -156,11 +156,13 @@ def test_a_tap_reads_the_operands_of_each_experts_product(tmp_path, memory):
 
 
 def test_what_a_tap_writes_reaches_only_those_rows(tiny, memory):
-    tap = OnWeight("blk.0.ffn_down", lambda node: node.write(np.zeros((40, 64)), first_row=80))
+    def visit(node):
+        with node.rewriting() as rows:
+            rows[80:] = 0
+
+    tap = OnWeight("blk.0.ffn_down", visit)
     changed = np.abs(together(tiny, tap) - together(tiny)).max(axis=1) > 1e-4
     assert changed.tolist() == [False] * 80 + [True] * 40
-    with pytest.raises(ValueError, match="does not fit"):
-        together(tiny, OnWeight("blk.0", lambda node: node.write(np.zeros((41, 64)), 80)))
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])

@@ -11,16 +11,19 @@ from quantledger.errors import BadInput, Refused, StageFailed
 from quantledger.formats.gguf_data import dequantize, tensor_bytes
 from quantledger.formats.gguf_header import read_header, read_tensors
 from quantledger.formats.replacements import BASE_KEY, ReplacementWriter
+from quantledger.kernels import solver
 from quantledger.runners import engine
+from quantledger.runners.engine import capi
 from quantledger.schemas.engine import EngineSettings
 from quantledger.schemas.resources import Limits
 from quantledger.stages.base import Job
 from quantledger.stages.calibration import calibration_windows
 from quantledger.stages.heal import Heal
 from quantledger.stages.heal_tensors import HealTensors
-from quantledger.stages.healing import fitting, memory
+from quantledger.stages.healing import fitting, memory, pairing, streams
 from quantledger.stages.quantize import Quantize
 from quantledger.stages.transplant import Transplant
+from tests.latent_attention import write_latent_attention_model
 from tests.measuring import run_steps, write
 from tests.tiny_models import ARCHITECTURES, sample_text, write_tiny_model
 
@@ -147,8 +150,11 @@ def test_weights_that_add_to_the_residual_stream_are_fitted_there(
 
 @pytest.mark.parametrize("scope", [".*", r"^output\.|blk\.1\.(attn_output|ffn_up)"])
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "phi3", "granitemoe", "qwen2moe"])
-def test_the_student_stream_is_the_healed_model(make, heal, text, tmp_path, architecture, scope):
+def test_the_student_stream_is_the_healed_model(
+    make, heal, text, tmp_path, monkeypatch, architecture, scope
+):
     """The error reported at the head is that of the finished file, run by the engine alone."""
+    monkeypatch.setattr(fitting, "FADING", 0)
     models = make(architecture, tied=False)
     healed = heal(models, tensors=scope)
     # As floats, because the engine would round the activations that meet a quantized weight.
@@ -161,6 +167,19 @@ def test_the_student_stream_is_the_healed_model(make, heal, text, tmp_path, arch
     head = healed.solved["output.weight"]
     error = np.square(wanted - found).sum() / np.square(wanted).sum()
     assert min(head.error_after, head.error_before) == pytest.approx(error, rel=0.02)
+
+
+def test_tensors_in_a_devices_memory_give_the_same_bytes(make, heal, monkeypatch):
+    on_host = heal(make("qwen2moe"))
+    monkeypatch.setattr(capi, "_is_host", lambda buffer: False)
+    assert heal(make("qwen2moe")).donor.read_bytes() == on_host.donor.read_bytes()
+
+
+def test_wide_experts_are_solved_in_turn_to_the_same_effect(make, heal, monkeypatch):
+    side_by_side = kld_ratio(make("granitemoe"), heal(make("granitemoe")))
+    monkeypatch.setattr(solver, "NARROW", 0)
+    in_turn = kld_ratio(make("granitemoe"), heal(make("granitemoe")))
+    assert in_turn == pytest.approx(side_by_side, rel=0.1)
 
 
 def test_a_shared_expert_alone_absorbs_the_error_of_the_others(make, heal):
@@ -229,7 +248,7 @@ def test_a_tensor_that_would_not_improve_is_kept(make, heal):
 
 def test_a_large_head_in_slabs_and_few_output_rows(make, heal, monkeypatch):
     models = make()
-    monkeypatch.setattr(fitting, "SLAB", 64 * 50)
+    monkeypatch.setattr(pairing, "SLAB", 64 * 50)
     monkeypatch.setattr(memory, "_LOGITS", 1)
     assert kld_ratio(models, heal(models)) < 0.7
 
@@ -264,6 +283,30 @@ def test_progress_rises_to_its_total(make, text, tmp_path):
 
     assert len(seen) == len(metrics.tensors)
     assert seen == sorted(set(seen)) and seen[-1][0] == seen[-1][1]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2moe"])
+def test_only_lost_and_damaged_tensors_are_solved_again(
+    make, text, tmp_path, monkeypatch, architecture
+):
+    job = job_for(make(architecture), text, tmp_path, checkpoint=tmp_path / "checkpoint")
+    metrics, written = config(HealTensors).run(job), job.output.read_bytes()
+    lost, cut, flipped, empty = (job.checkpoint / f"{place}.npz" for place in (2, 4, 7, 9))
+    lost.unlink()
+    cut.write_bytes(cut.read_bytes()[:-100])
+    flipped.write_bytes(flipped.read_bytes()[:500] + b"wrong" + flipped.read_bytes()[505:])
+    empty.write_bytes(b"")
+    solved = []
+
+    def fit(site, pairs, solver):
+        solved.extend(pairs)
+        return fitting.fit(site, pairs, solver)
+
+    monkeypatch.setattr(streams, "fit", fit)
+
+    assert config(HealTensors).run(job) == metrics
+    assert job.output.read_bytes() == written
+    assert len(solved) == 4
 
 
 @pytest.mark.parametrize("damaged", ["reference", "quant"])
@@ -311,6 +354,15 @@ def test_a_quantized_tensor_that_is_not_multiplied_by_is_refused_by_name(make, h
 
     with pytest.raises(BadInput, match=rf"reads {name} through MUL "):
         heal(SimpleNamespace(reference=models.reference, quant=odd))
+
+
+def test_a_graph_that_multiplies_head_by_head_is_refused_by_name(heal, tmp_path):
+    reference = write_latent_attention_model(tmp_path / "reference.gguf")
+    stage = Quantize(model="reference", type="Q4_0")
+    quant = run_steps(stage, tmp_path, reference=reference)[1]["it"]
+
+    with pytest.raises(BadInput, match=r"reads blk\.0\.attn_[kv]_b\.weight through MUL_MAT"):
+        heal(SimpleNamespace(reference=reference, quant=quant))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import ctypes
 import os
 import re
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -148,16 +149,14 @@ class Node:
     def is_computed(self) -> bool:
         return bool(self._tensor.flags & _COMPUTED)
 
+    @is_computed.setter
+    def is_computed(self, computed: bool) -> None:
+        """A tap that will fill a wanted node itself clears this when asked, to save the work."""
+        self._tensor.flags = self._tensor.flags & ~_COMPUTED | (_COMPUTED if computed else 0)
+
     def read(self) -> NDArray[Any]:
         """The values, read-only, with quantized types as float32. Copy what you keep."""
-        tensor, size = self._tensor, _span(self.address)
-        buffer = (_Tensor.from_address(tensor.view_src) if tensor.view_src else tensor).buffer
-        if size and _is_host(buffer):
-            raw = np.frombuffer((ctypes.c_uint8 * size).from_address(tensor.data), np.uint8)
-        else:
-            raw = np.empty(size, np.uint8)
-            if size:
-                _tensor_get(self.address, raw.ctypes.data, 0, size)
+        tensor, raw = self._tensor, self._bytes()
         values: NDArray[Any]
         if tensor.type in _DTYPES:
             values = np.ndarray(self.shape, _DTYPES[tensor.type], raw, strides=tensor.nb[::-1])
@@ -167,15 +166,25 @@ class Node:
         values.flags.writeable = False
         return values
 
-    def write(self, values: NDArray[Any], first_row: int = 0) -> None:
-        """Overwrite whole rows from `first_row` on, counted through all the outer axes."""
+    @contextmanager
+    def rewriting(self) -> Iterator[NDArray[Any]]:
+        """The values as (rows, width), to change in place. Later nodes see the changes."""
         self._require_contiguous()
-        rows = np.ascontiguousarray(values, _DTYPES[self._tensor.type])
-        offset = first_row * self.shape[-1] * rows.itemsize
-        room = _span(self.address) - offset
-        if rows.shape[-1] != self.shape[-1] or first_row < 0 or rows.nbytes > room:
-            raise ValueError(f"{rows.shape} at row {first_row} does not fit {self.shape}")
-        _tensor_set(self.address, rows.ctypes.data, offset, rows.nbytes)
+        raw = self._bytes()
+        yield raw.view(_DTYPES[self._tensor.type]).reshape(-1, self.shape[-1])
+        if raw.size and raw.flags.owndata:
+            _tensor_set(self.address, raw.ctypes.data, 0, raw.size)
+
+    def _bytes(self) -> NDArray[np.uint8]:
+        """A view of the host's memory, or a copy of a device's."""
+        tensor, size = self._tensor, _span(self.address)
+        buffer = (_Tensor.from_address(tensor.view_src) if tensor.view_src else tensor).buffer
+        if size and _is_host(buffer):
+            return np.frombuffer((ctypes.c_uint8 * size).from_address(tensor.data), np.uint8)
+        raw = np.empty(size, np.uint8)
+        if size:
+            _tensor_get(self.address, raw.ctypes.data, 0, size)
+        return raw
 
     def _require_contiguous(self) -> None:
         if not _is_contiguous(self.address):

@@ -12,7 +12,10 @@ from quantledger.runners.engine.capi import EngineError, Node, Tokens
 
 class Tap(Protocol):
     def wants(self, node: Node) -> bool:
-        """Asked in graph order, before the node is computed: look at names and shapes only."""
+        """Asked in graph order, before the node is computed: look at names and shapes only.
+
+        To fill a wanted node yourself in `visit`, clear its `is_computed` here.
+        """
 
     def visit(self, node: Node) -> None:
         """Called once a wanted node is computed, before any later one is."""
@@ -48,6 +51,8 @@ class GuardedTap:
     def __call__(self, node: Node, asking: bool) -> bool:
         # After a visit the answer is always True. False would skip only the rest of this split of
         # the graph, and later splits would then index with garbage.
+        if not asking:
+            node.is_computed = True  # A tap may have cleared it, and graphs are reused.
         if self._abort is not None and self._raised is None and node.is_computed:
             try:
                 if asking:

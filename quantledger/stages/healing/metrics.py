@@ -25,7 +25,7 @@ class SolvedTensor(Model):
     type: str
     measured_at: Literal["output", "residual"]
     error_before: float
-    """With the model's own tensor, and everything ahead of it already healed."""
+    """With the model's own tensor, everything ahead of it healed, and older drift faded."""
     error_after: float
     """With the new one, which is dropped unless this is lower."""
     replaced: bool

@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantledger.errors import BadInput
 from quantledger.formats.ggml_types import TYPES, type_name
@@ -16,6 +17,12 @@ from quantledger.formats.gguf_header import (
     read_tensors,
     require_same_vocabulary,
 )
+from quantledger.kernels.grids import Floats
+from quantledger.kernels.packing import Bytes
+from quantledger.runners import engine
+
+SLAB = 1 << 26
+"""The most weights in one solve. Only an output head is likely to be cut."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +53,23 @@ class Pair:
     def experts(self) -> int:
         return prod(self.quant.shape[2:])
 
+    def slabs(self, expert: int) -> list[slice]:
+        """One matrix's rows, counted through all the experts, in runs of at most SLAB weights."""
+        first, end, step = expert * self.outputs, (expert + 1) * self.outputs, SLAB // self.inputs
+        return [slice(start, min(start + step, end)) for start in range(first, end, step)]
+
     def is_identical(self) -> bool:
         return self.quant.type_id == self.reference.type_id and np.array_equal(
             tensor_bytes(self.quant), tensor_bytes(self.reference)
         )
+
+
+def packed_rows(tensor: TensorInfo) -> Bytes:
+    return tensor_bytes(tensor).reshape(prod(tensor.shape[1:]), -1)
+
+
+def values(tensor: TensorInfo, rows: slice | NDArray[np.int32]) -> Floats:
+    return engine.dequantize(tensor.type_id, packed_rows(tensor)[rows])
 
 
 def is_quantized(tensor: TensorInfo) -> bool:

@@ -11,12 +11,12 @@ from quantledger.formats.token_ids import Tokens
 from quantledger.kernels.solver import Solver
 from quantledger.runners.engine import Model, Tokenizer
 from quantledger.runners.watchdog.limits import default_limits
-from quantledger.schemas.resources import Limits
 from quantledger.stages.base import Job
 from quantledger.stages.calibration import calibration_windows
 from quantledger.stages.healing.memory import estimate_memory, output_stride
 from quantledger.stages.healing.metrics import HealMetrics
 from quantledger.stages.healing.pairing import is_quantized, pair_tensors
+from quantledger.stages.healing.solutions import Checkpoint
 from quantledger.stages.healing.streams import Healer
 from quantledger.stages.healing.survey import Survey, survey
 
@@ -37,7 +37,7 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
         graph = survey(model, pairs, config.scope(pairs, quant), quant)
         count = config.tokens // config.ctx
         windows = calibration_windows(texts, Tokenizer(reference), config.ctx, count)
-        memory = _memory_if_it_fits(graph, windows, model.vocabulary_size, job.limits, quant)
+        memory = _memory_if_it_fits(graph, windows, model.vocabulary_size, job, quant)
 
         both = np.concatenate([windows, windows])
         wanted = np.zeros(both.shape, np.bool_)
@@ -46,7 +46,7 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
             Solver(config.method, job.threads) as solver,
             ReplacementWriter(job.output, job.artifacts[config.model].sha256) as writer,
         ):
-            healer = Healer(graph.uses, solver, writer, job.progress)
+            healer = Healer(graph.uses, solver, writer, Checkpoint(job.checkpoint), job.progress)
             with model.context(
                 tokens=both.size, sequences=len(both), outputs=int(wanted.sum()), tap=healer
             ) as context:
@@ -71,11 +71,11 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
 
 
 def _memory_if_it_fits(
-    graph: Survey, windows: Tokens, vocabulary: int, limits: Limits, quant: Path
+    graph: Survey, windows: Tokens, vocabulary: int, job: Job, quant: Path
 ) -> int:
-    budget = default_limits(limits).max_memory
+    budget = default_limits(job.limits).max_memory
     length, counts = windows.shape[1], range(1, len(windows) + 1)
-    needs = [estimate_memory(graph, count, length, vocabulary) for count in counts]
+    needs = [estimate_memory(graph, count, length, vocabulary, job.threads) for count in counts]
     if budget is None or needs[-1] <= budget:
         return needs[-1]
     fitting = [count for count, need in enumerate(needs, 1) if need <= budget]

@@ -1,43 +1,47 @@
 """The tap that heals each weight as the reference's graph reaches it.
 
-Every node holds the teacher's rows and then the student's. The engine computes both with the
-reference's weights; here the student's are replaced by what the quant gives, so that each solve
-sees, and makes up for, the real error of all that came before it.
+Every node holds the teacher's rows and then the student's. The products are computed here, not by
+the engine: the teacher's with the reference's weights and the student's with the quant's, so that
+each solve sees, and makes up for, the error of what came before it.
+
+The drift that a fit leaves is mostly what no later fit can predict either, and as noise it would
+spoil their regressions. So each fit moves the student a little toward the teacher: old drift fades.
 """
 
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import isfinite
+from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
-from quantledger.errors import StageFailed
 from quantledger.formats.replacements import ReplacementWriter
-from quantledger.kernels.grids import GRIDS, Floats
-from quantledger.kernels.packing import Bytes
+from quantledger.kernels.drift import measure_and_fade
+from quantledger.kernels.grids import Floats
 from quantledger.kernels.solver import Solver
 from quantledger.runners.engine import Finished, Node, dequantize
 from quantledger.stages.base import Progress
-from quantledger.stages.healing.fitting import (
-    Fit,
-    Residual,
-    Routing,
-    SharedInput,
-    packed_rows,
-    slabs,
-    values,
-)
-from quantledger.stages.healing.metrics import SolvedTensor
-from quantledger.stages.healing.pairing import Pair
+from quantledger.stages.healing.fitting import fit
+from quantledger.stages.healing.metrics import Coverage, SolvedTensor
+from quantledger.stages.healing.pairing import Pair, packed_rows, values
+from quantledger.stages.healing.samples import Product, Residual, Routing, Site
+from quantledger.stages.healing.solutions import Checkpoint, Solution
 from quantledger.stages.healing.survey import Use
 
 _SCALINGS = ("SCALE", "MUL")
 
 
-def _streams(node: Node) -> list[Floats]:
-    """The teacher's rows and the student's."""
-    return np.split(node.read().reshape(-1, node.shape[-1]), 2)
+def _rows(node: Node) -> Floats:
+    return node.read().reshape(-1, node.shape[-1])
+
+
+def _student_rows(node: Node) -> Floats:
+    return np.split(_rows(node), 2)[1]
+
+
+def _values(pair: Pair, solution: Solution, rows: slice) -> Floats:
+    return dequantize(pair.quant.type_id, solution.packed[rows])
 
 
 def _cost(use: Use) -> int:
@@ -63,25 +67,34 @@ class _Waiting:
             self.inputs, self.gains = self.inputs[kept], self.gains[kept]
         elif self.unscaled is not None:
             power = np.vecdot(self.unscaled, self.unscaled)
-            self.gains *= np.vecdot(_streams(node)[1], self.unscaled) / np.where(power, power, 1)
+            self.gains *= np.vecdot(_student_rows(node), self.unscaled) / np.where(power, power, 1)
         self.rest_at(node)
 
     def rest_at(self, node: Node) -> None:
         self.tip = node.address
         # The engine scales in place, so the gain can be read only against a copy.
         scaled_next = self.steps and self.steps[0] in _SCALINGS
-        self.unscaled = _streams(node)[1].copy() if scaled_next else None
+        self.unscaled = _student_rows(node).copy() if scaled_next else None
 
 
 class Healer:
     def __init__(
-        self, uses: Iterable[Use], solver: Solver, writer: ReplacementWriter, progress: Progress
+        self,
+        uses: Iterable[Use],
+        solver: Solver,
+        writer: ReplacementWriter,
+        checkpoint: Checkpoint,
+        progress: Progress,
     ) -> None:
         self.solved: list[SolvedTensor] = []
         self._ahead = deque(uses)
         self._solver, self._writer, self._progress = solver, writer, progress
+        self._checkpoint = checkpoint
+        self._places = {use.pair.name: place for place, use in enumerate(self._ahead)}
+        self._routers = {use.router for use in self._ahead}
+        self._mixing: Floats | None = None
         self._waiting: list[_Waiting] = []
-        self._shared: dict[int, SharedInput] = {}
+        self._ready: dict[str, Solution] = {}
         self._done, self._total = 0, sum(map(_cost, self._ahead))
 
     @property
@@ -89,9 +102,15 @@ class Healer:
         return [use.pair.name for use in (*(each.use for each in self._waiting), *self._ahead)]
 
     def wants(self, node: Node) -> bool:
-        return self._is_next_use(node) or bool(self._arriving(node))
+        if self._is_next_use(node):
+            # A look-up is left to the engine, which fills the teacher's rows.
+            node.is_computed = node.op == "GET_ROWS"
+            return True
+        return node.name in self._routers or bool(self._arriving(node))
 
     def visit(self, node: Node) -> None:
+        if node.name in self._routers:
+            self._mixing = node.read().copy()
         for waiting in self._arriving(node):
             waiting.follow(node)
             if not waiting.steps:
@@ -107,11 +126,8 @@ class Healer:
                 self._wait(use, node)
             else:
                 self._multiply(use, node)
-        if self._is_done():
+        if not self._ahead and not self._waiting:
             raise Finished
-
-    def _is_done(self) -> bool:
-        return not self._ahead and not self._waiting
 
     def _is_next_use(self, node: Node) -> bool:
         return (
@@ -129,79 +145,109 @@ class Healer:
 
     def _look_up(self, use: Use, node: Node) -> None:
         ids = np.split(node.sources[1].read().ravel(), 2)[1]
-        node.write(values(use.pair.quant, ids), len(ids))
+        with node.rewriting() as rows:
+            rows[len(ids) :] = values(use.pair.quant, ids)
 
     def _multiply(self, use: Use, node: Node) -> None:
-        pair, source = use.pair, node.sources[1]
-        teacher, student = _streams(source)
-        packed = packed_rows(pair.quant)
-        if use.heal:
-            if source.address not in self._shared:
-                self._shared.clear()
-                self._shared[source.address] = SharedInput(teacher, student)
-            packed = self._heal(use, self._shared[source.address].fit(pair, *_streams(node)))
-        if not self._is_done():
-            outputs = np.empty((len(student), pair.outputs), np.float32)
-            for rows in slabs(pair):
-                weights = dequantize(pair.quant.type_id, packed[rows])
-                np.matmul(student, weights.T, out=outputs[:, rows])
-            node.write(outputs, len(student))
+        pair, site = use.pair, Product(_rows(node.sources[1]))
+        solution = self._solution(use, site)
+        with node.rewriting() as rows:
+            site.multiply(
+                pair, partial(values, pair.reference), partial(_values, pair, solution), rows
+            )
+            if use.heal:
+                teacher, student = np.split(rows, 2)
+                shares = np.ones_like(solution.fading)
+                measured = measure_and_fade(teacher, student, shares, solution.fading)
+                self._record(use, solution, *measured)
 
     def _route(self, use: Use, node: Node) -> None:
-        _, inputs, choices = node.sources
-        routing = Routing(inputs.read()[0], node.read()[0], choices.read()[0, 0])
-        packed = self._heal(use, routing.fit(use.pair)) if use.heal else packed_rows(use.pair.quant)
-        outputs = routing.student_outputs(use.pair, packed)
-        node.write(outputs, outputs.shape[0] * outputs.shape[1])
+        pair, (_, inputs, choices) = use.pair, node.sources
+        site = Routing(inputs.read()[0], choices.read()[0, 0], self._mixing if use.router else None)
+        solution = self._solution(use, site)
+        measured = np.zeros((pair.experts, 2))
+
+        def multiply(expert: int, _: Solver) -> None:
+            own = slice(expert * pair.outputs, (expert + 1) * pair.outputs)
+            weights = values(pair.reference, own), _values(pair, solution, own)
+            measured[expert] = site.multiply(expert, *weights, solution.fading, rows)
+
+        with node.rewriting() as rows:
+            self._solver.for_each(multiply, pair.experts, pair.inputs)
+        if use.heal:
+            error, signal = measured.sum(axis=0)
+            self._record(use, solution, error, signal, site.coverage(pair.experts))
 
     def _wait(self, use: Use, node: Node) -> None:
-        self._shared.clear()
-        inputs = _streams(node.sources[1])[1].copy()
-        gains = np.ones(len(inputs), np.float32)
-        self._waiting.append(_Waiting(use, deque(use.route), node.address, inputs, gains))
+        inputs = _rows(node.sources[1])
+        with node.rewriting() as rows:
+            np.matmul(inputs, values(use.pair.reference, slice(None)).T, out=rows)
+        student = np.split(inputs, 2)[1].copy()
+        gains = np.ones(len(student), np.float32)
+        self._waiting.append(_Waiting(use, deque(use.route), node.address, student, gains))
         self._waiting[-1].rest_at(node)
 
     def _heal_at_residual(self, waiting: _Waiting, node: Node) -> None:
-        pair = waiting.use.pair
-        residual = Residual(waiting.inputs, waiting.gains, *_streams(node))
-        change = dequantize(pair.quant.type_id, self._heal(waiting.use, residual.fit(pair)))
-        change -= values(pair.reference, slice(None))
-        node.write(residual.student_after(change), len(waiting.inputs))
+        use = waiting.use
+        with node.rewriting() as rows:
+            site = Residual(waiting.inputs, waiting.gains, rows)
+            solution = self._solution(use, site)
+            change = _values(use.pair, solution, slice(None))
+            change -= values(use.pair.reference, slice(None))
+            site.apply(change)
+            teacher, student = np.split(rows, 2)
+            measured = measure_and_fade(teacher, student, site.shares, solution.fading)
+        self._record(use, solution, *measured)
 
-    def _heal(self, use: Use, fit: Fit) -> Bytes:
-        """Solve, and return the packed rows that the healed model will hold."""
+    def _solution(self, use: Use, site: Site) -> Solution:
+        """With the rows that the model will hold: the old ones, unless the new are better."""
         pair = use.pair
-        _require_finite(pair, fit.drift + fit.signal)
-        old = packed_rows(pair.quant)
-        new = np.empty_like(old)
-        before = after = fit.drift
-        for rows, problem in fit.problems:
-            before += problem.added_error(values(pair.quant, rows))
-            _require_finite(pair, before)
-            new[rows], solution = self._solver.solve(problem, GRIDS[pair.type])
-            after += problem.added_error(solution)
-        replaced = after < before
+        kept = Solution(packed_rows(pair.quant), np.zeros(site.rows, np.float32), 0)
+        if not use.heal:
+            return kept
+        if pair.name not in self._ready:
+            self._solve([pair, *self._sharing_the_input(use)], site)
+        new = self._ready.pop(pair.name)
+        return new if new.saving > 0 else Solution(kept.packed, kept.fading, new.saving)
+
+    def _sharing_the_input(self, use: Use) -> list[Pair]:
+        if use.route:
+            return []
+        following = takewhile(lambda other: other.operands == use.operands, self._ahead)
+        return [other.pair for other in following if other.heal and not other.route]
+
+    def _solve(self, pairs: list[Pair], site: Site) -> None:
+        for pair in pairs:
+            if saved := self._checkpoint.load(self._places[pair.name]):
+                self._ready[pair.name] = saved
+        if missing := [pair for pair in pairs if pair.name not in self._ready]:
+            for pair, solution in zip(missing, fit(site, missing, self._solver), strict=True):
+                self._checkpoint.save(self._places[pair.name], solution)
+                self._ready[pair.name] = solution
+
+    def _record(
+        self,
+        use: Use,
+        solution: Solution,
+        error: float,
+        signal: float,
+        coverage: Coverage | None = None,
+    ) -> None:
+        """`error` is that of the tensor that is kept."""
+        pair, replaced = use.pair, solution.saving > 0
+        before = error + max(solution.saving, 0)
         if replaced:
-            self._writer.add(pair.name, pair.quant.type_id, pair.quant.shape, new)
+            self._writer.add(pair.name, pair.quant.type_id, pair.quant.shape, solution.packed)
         self.solved.append(
             SolvedTensor(
                 name=pair.name,
                 type=pair.type,
-                measured_at=fit.measured_at,
-                error_before=before / (fit.signal or 1),
-                error_after=after / (fit.signal or 1),
+                measured_at="residual" if use.route else "output",
+                error_before=before / (signal or 1),
+                error_after=(before - solution.saving) / (signal or 1),
                 replaced=replaced,
-                coverage=fit.coverage,
+                coverage=coverage,
             )
         )
         self._done += _cost(use)
         self._progress(self._done, self._total)
-        return new if replaced else old
-
-
-def _require_finite(pair: Pair, error: float) -> None:
-    if not isfinite(error):
-        raise StageFailed(
-            f"The values at {pair.name} are NaN or infinite: {pair.quant.path} or "
-            f"{pair.reference.path} is damaged there or just before, or the engine overflowed"
-        )

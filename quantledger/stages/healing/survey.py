@@ -28,6 +28,10 @@ class Use:
     heal: bool
     route: tuple[str, ...]
     """The operations that carry a healed product into the residual stream, if any do."""
+    operands: int
+    """The same number for all the products that read the same input."""
+    router: str | None
+    """For experts, the earlier node that holds the weights by which their outputs are mixed."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,15 @@ def survey(model: Model, pairs: Mapping[str, Pair], in_scope: set[str], quant: P
     healed = differing.keys() - {tensor.name for tensor in untouched}
     if not healed:
         raise BadInput(_nothing_to_heal(quant, untouched))
+    operands: dict[tuple[_Vertex, ...], int] = {}
     uses = [
-        Use(pair, pair.name in healed, _route(vertex) if pair.name in healed else ())
+        Use(
+            pair,
+            pair.name in healed,
+            _route(vertex) if pair.name in healed else (),
+            operands.setdefault(tuple(vertex.sources[1:]), len(operands)),
+            _router(vertex, graph),
+        )
         for pair, vertex in followed
     ]
     while not uses[-1].heal:
@@ -157,6 +168,17 @@ def _nothing_to_heal(quant: Path, untouched: Sequence[UntouchedTensor]) -> str:
         f"{quant} has nothing to heal: the chosen tensors are embeddings, are the same as the "
         "reference's, or are not multiplied by exactly once"
     )
+
+
+def _router(product: _Vertex, graph: Sequence[_Vertex]) -> str | None:
+    """The next factor that has one value for each token and slot, if it is computed already."""
+    if product.op != "MUL_MAT_ID":
+        return None
+    place = graph.index(product)
+    for vertex in graph[place:]:
+        if vertex.op == "MUL" and (factor := vertex.sources[1]).shape == (*product.shape[:-1], 1):
+            return factor.name if graph.index(factor) < place else None
+    return None
 
 
 def _route(product: _Vertex) -> tuple[str, ...]:
