@@ -161,9 +161,9 @@ def calibration_of(bench, options, case):
     return {"calibration": texts, "tokens": options.tokens, "ctx": options.ctx}
 
 
-def quantize(bench, name, quant_type, experts_type, text):
+def quantize(bench, name, quant_type, experts_type, settings):
     overrides = [f"{EXPERTS}={experts_type}"] if experts_type else []
-    stage = Quantize(model="reference", type=quant_type, tensor_types=overrides, **text)
+    stage = Quantize(model="reference", type=quant_type, tensor_types=overrides, **settings)
     return bench.run(name, stage)
 
 
@@ -193,14 +193,15 @@ def show(title, theirs, ours, target=None):
 def compare(bench, options, case):
     bench.add("reference", getattr(options, case.model))
     text = calibration_of(bench, options, case)
-    quantizing = quantize(bench, "baseline", case.type, case.experts_type, text)
+    stock = text | {"embedding_type": options.embedding_type}
+    quantizing = quantize(bench, "baseline", case.type, case.experts_type, stock)
     scope = {"tensors": EXPERTS} if case.experts_type else {}
     heal(bench, "healed", quantizing, **text, **scope)
     ours = bench.divergence("healed", options.windows)
     if case.experts_type:
         heal(bench, "scales", quantizing, **text, **scope, method="scales")
         show("method scales", bench.divergence("scales", options.windows), ours, case.target)
-        quantize(bench, "larger", case.type, "Q2_K", text)
+        quantize(bench, "larger", case.type, "Q2_K", stock)
         show("Q2_K experts", bench.divergence("larger", options.windows), ours)
         return
     show("the importance matrix", bench.divergence("baseline", options.windows), ours, case.target)
@@ -216,6 +217,7 @@ def parse_options():
     parser.add_argument("--calibration", type=Path, nargs="+", required=True)
     parser.add_argument("--text", type=Path, required=True, help="a file, or one per domain")
     parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--embedding-type", help="such as F16; by default the engine's choice")
     parser.add_argument("--tokens", type=int, default=Heal.model_fields["tokens"].default)
     parser.add_argument("--ctx", type=int, default=Heal.model_fields["ctx"].default)
     parser.add_argument("--windows", type=int, default=48, help="of held-out text, 512 tokens each")

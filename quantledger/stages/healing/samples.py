@@ -75,7 +75,7 @@ class Residual:
     def __init__(self, inputs: Floats, gains: Floats, stream: Floats) -> None:
         self._teacher, self._student = np.split(stream, 2)
         norms = np.sqrt(np.vecdot(self._teacher, self._teacher))
-        self.shares = 1 / np.where(norms > 0, norms, np.float32(1))
+        self.shares: Floats = np.reciprocal(np.where(norms > 0, norms, np.float32(1)))
         inputs *= (gains * self.shares)[:, None]
         self._inputs, self.rows = inputs, len(inputs)
 
