@@ -31,7 +31,7 @@ _METRICS = {
 
 def section(predicate: AuditPredicate) -> str:
     parts = markdown.parts(predicate)
-    figures = [body for name, body in parts.items() if name.startswith("divergence ")]
+    figures = [body for name, body in parts.items() if name.startswith(("divergence ", "speed "))]
     return markdown.join(
         "## Evaluation",
         f"The audit **{overview.outcome(predicate.verdicts)}**.",
@@ -54,7 +54,7 @@ def model_index(predicate: AuditPredicate) -> str:
         metrics = []
         for each in found.candidates:
             model = results.model_of(each.name)
-            if model in audit.protocol.release:
+            if model in results.released(audit):
                 notes = [each.name, *results.whose(found)]
                 notes += dict.fromkeys(label.text for label in labels if label.subject == model)
                 notes += [] if outcome == "passed" else [f"audit {outcome}"]

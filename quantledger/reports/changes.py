@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from typing import Any
 
 from quantledger.gates.audit import Audit
@@ -22,6 +23,7 @@ _TOPICS = {
     "output": "Outputs",
     "gate": "Gates",
 }
+_NAMED = 4
 _OTHER_YARDSTICK = "other text or reference, so not comparable"
 
 
@@ -73,8 +75,16 @@ def compare(a: AuditPredicate, b: AuditPredicate) -> Changes:
         if before.get(key) != after.get(key)
     ]
     old, new = ({each.name: each for each in readings(audit)} for audit in audits)
-    names = [name for name in new | old if _numbers(old.get(name)) != _numbers(new.get(name))]
-    moved = [_moved(name, old.get(name), new.get(name), audits, changes) for name in names]
+    explained = cache(partial(_explained, audits=audits, changes=changes))
+    moved = []
+    for name, each in (new | old).items():
+        was, now = old.get(name), new.get(name)
+        if _numbers(was) != _numbers(now):
+            subject = each.stage, each.model, each.baseline
+            behind, comparable = explained(subject) if was and now else ([], True)
+            labels = [label for side in (was, now) if side for label in side.labels]
+            labels += [] if comparable else [_OTHER_YARDSTICK]
+            moved.append(Moved(name, was, now, behind, list(dict.fromkeys(labels))))
     caveats = [
         overview.Caveat(f"{caveat.kind} in {side}", caveat.text)
         for side, audit, predicate in (("A", first, a), ("B", second, b))
@@ -116,31 +126,26 @@ def _facts(
     return facts
 
 
-def _moved(
-    name: str,
-    before: Reading | None,
-    after: Reading | None,
-    audits: tuple[Audit, Audit],
-    changes: list[Change],
-) -> Moved:
-    pairs = zip(audits, (before, after), strict=True)
-    sides = [(audit, each, _ahead(audit, each)) for audit, each in pairs if each]
-    ahead = set().union(*(names for _, _, names in sides))
+def _explained(
+    subject: tuple[str, str, str], audits: tuple[Audit, Audit], changes: list[Change]
+) -> tuple[list[str], bool]:
+    """The changes ahead of a stage's figures about some models, and whether they still compare."""
+    stage, *names = subject
+    models = {results.model_of(name) for name in names if name}
+    sides = [(audit, _ahead(audit, stage, models)) for audit in audits]
     behind = [
         "environment" if change.topic == "environment" else change.name
         for change in changes
-        if change.subject in ahead and change.topic in ("input", "config", "environment")
+        if change.topic in ("input", "config", "environment")
+        and any(change.subject in ahead for _, ahead in sides)
     ]
-    labels = [label for _, each, _ in sides for label in each.labels]
-    if len({_yardstick(audit, each, names) for audit, each, names in sides}) > 1:
-        labels.append(_OTHER_YARDSTICK)
-    return Moved(name, before, after, list(dict.fromkeys(behind)), list(dict.fromkeys(labels)))
+    yardsticks = {_yardstick(audit, stage, ahead) for audit, ahead in sides}
+    return list(dict.fromkeys(behind)), len(yardsticks) == 1
 
 
-def _ahead(audit: Audit, reading: Reading) -> set[str]:
+def _ahead(audit: Audit, stage: str, models: set[str]) -> set[str]:
     """The stages and files that a figure depends on. Other candidates are not among them."""
-    models = {results.model_of(name) for name in (reading.model, reading.baseline) if name}
-    seen, steps = {reading.stage}, [audit.steps[reading.stage]]
+    seen, steps = {stage}, [audit.steps[stage]]
     is_summary = steps[0].kind == SUMMARY_KIND
     for step in steps:
         for link in step.inputs.values():
@@ -154,13 +159,13 @@ def _ahead(audit: Audit, reading: Reading) -> set[str]:
     return seen
 
 
-def _yardstick(audit: Audit, reading: Reading, ahead: set[str]) -> frozenset[str]:
+def _yardstick(audit: Audit, stage: str, ahead: set[str]) -> frozenset[str]:
     """The digests of the windows and of the reference model."""
-    is_summary = audit.steps[reading.stage].kind == SUMMARY_KIND
+    is_summary = audit.steps[stage].kind == SUMMARY_KIND
     names = [
         name
         for step, _ in audit.measurements
-        if step.name in ahead and (is_summary or step.name == reading.stage)
+        if step.name in ahead and (is_summary or step.name == stage)
         for name in [*step.sources(Relation.WINDOWS), audit.lineage.reference_chain(step)[1]]
     ]
     return frozenset(
@@ -188,7 +193,7 @@ def tables(found: Changes) -> Iterator[tuple[str, Table]]:
             each.name + "".join(f" ({label})" for label in each.labels),
             *(side.shown() if side else "-" for side in (each.before, each.after)),
             "-" if (share := _relative(each)) is None else f"{share:+.1%}",
-            ", ".join(each.behind) or "-",
+            _few(each.behind),
         ]
         for each in found.moved
         if each.is_headline
@@ -200,6 +205,11 @@ def scope(found: Changes) -> str:
     hidden = sum(not each.is_headline for each in found.moved)
     rest = f" The JSON and CSV formats hold the {hidden} that are not shown." if hidden else ""
     return f"Figures that differ: {len(found.moved)}; the same: {found.unchanged}.{rest}"
+
+
+def _few(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more or "-"
 
 
 def _relative(moved: Moved) -> float | None:

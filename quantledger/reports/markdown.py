@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from quantledger.gates.audit import Audit
-from quantledger.reports import healing, overview, readings, results, selection
+from quantledger.reports import healing, overview, readings, results, selection, speed
 from quantledger.reports.text import Table, printable
 from quantledger.schemas.gates import Check
 from quantledger.schemas.receipt import AuditPredicate
@@ -59,6 +59,9 @@ def parts(predicate: AuditPredicate) -> dict[str, str]:
             table(healing.roles_table(healed)),
             escape(f"{healing.scope(healed)} From record {audit.entries[name].label}."),
         )
+    for name, tables, remarks in speed.tables(audit):
+        source = f"From record {audit.entries[name].label}."
+        found[f"speed {name}"] = join(*map(table, tables), escape(f"{remarks} {source}"))
     return found | {
         "selection": join(*(table(content) for _, content in selection.tables(audit))),
         "other figures": table(readings.other_figures_table(audit)),
@@ -75,6 +78,6 @@ def render(predicate: AuditPredicate) -> str:
     blocks += [found.pop("caveats"), found.pop("release")]
     for name, body in found.items():
         topic, _, stage = name.partition(" ")
-        title = f"{topic}: {stage}" if topic in ("divergence", "healing") else name
+        title = f"{topic}: {stage}" if topic in ("divergence", "healing", "speed") else name
         blocks.append(section(title[0].upper() + title[1:], body))
     return join(*blocks, escape(overview.colophon(predicate))) + "\n"

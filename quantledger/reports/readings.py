@@ -8,17 +8,18 @@ from quantledger.gates.audit import Audit
 from quantledger.gates.disjoint import UNKNOWN_CALIBRATION
 from quantledger.gates.evidence import EVIDENCE_KIND, IMPORTED
 from quantledger.gates.freshness import flatten
+from quantledger.gates.speed import UNBOUND
 from quantledger.reports import results
 from quantledger.reports.text import Table, figure
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.metrics import Comparison, Figures, Interval, KldMetrics
 from quantledger.schemas.speed import Speeds, SweepMetrics
 
-UNBOUND = "not bound to a file"
 _SOURCES = {
     EVIDENCE_KIND: IMPORTED,
     "command": "printed by its command",
     "function": "returned by its function",
+    "explain": "from generating on one prompt",
     "timing": "from runs of an outside engine",
     "teacher-audit": "counted in the teacher data",
 }
@@ -139,6 +140,7 @@ def _of_sweep(stage: str, found: SweepMetrics) -> Iterator[Reading]:
     for level in found.levels:
         labels = [*level.flags, *["thin"] * level.thin, *["queued"] * level.queued]
         labels += [UNBOUND] if level.subject in unbound else []
+        labels += ["chat mode"] * found.chat
         where = f"prompt{level.prompt_tokens}.level{level.level}" + ".repeat" * level.repeat
         for metric in Speeds.model_fields:
             if (value := getattr(level, metric)) is not None or level.void:

@@ -6,8 +6,11 @@ from contextlib import suppress
 from quantledger.gates.audit import Audit, Metrics, NoEvidence, typed
 from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.disjoint import UNKNOWN_CALIBRATION
+from quantledger.gates.equivalence import EQUIVALENT_KIND
+from quantledger.gates.speed import SWEEP_KIND
 from quantledger.reports.frontier import frontier
 from quantledger.reports.text import Table, figure, size
+from quantledger.schemas.artifact import Relation
 from quantledger.schemas.metrics import CandidateFigures, KldMetrics, Pair
 from quantledger.schemas.record import Entry
 from quantledger.schemas.speed import SweepMetrics
@@ -30,7 +33,17 @@ def divergences(audit: Audit) -> Iterator[tuple[str, KldMetrics]]:
 
 
 def sweeps(audit: Audit) -> Iterator[tuple[str, SweepMetrics]]:
-    return fresh_metrics(audit, "sweep", SweepMetrics)
+    return fresh_metrics(audit, SWEEP_KIND, SweepMetrics)
+
+
+def released(audit: Audit) -> list[str]:
+    """The release files, and the models whose figures a fresh record carries over to them."""
+    names = list(audit.protocol.release)
+    for step in reversed(audit.protocol.steps):
+        linked = step.kind == EQUIVALENT_KIND and not audit.causes[step.name]
+        if linked and set(step.sources(Relation.CANDIDATE)) & set(names):
+            names += step.sources(Relation.DATA)
+    return names
 
 
 def whose(found: KldMetrics) -> list[str]:

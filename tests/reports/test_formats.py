@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import re
+import shutil
 import subprocess
 import sys
 
@@ -143,3 +145,18 @@ def test_misuse_is_named(done):
         (["--into", "absent.md"], "absent.md"),
     ]:
         assert cause in done("report", RECEIPT, *arguments, status=2).err
+
+
+def test_a_selection_is_shown_and_figures_follow_an_equivalent_link(audited):
+    audited.edit("audit.toml", 'release = ["healed"]', 'release = ["upload"]')
+    audited.edit("audit.toml", "[inputs]", '[inputs]\nupload = "upload.gguf"')
+    more = '[stages.same]\nkind = "equivalent"\nmodel = "upload"\nmeasured = "healed"\n'
+    more += '[stages.best]\nkind = "select"\ndev = "quality"\n'
+    audited.write("audit.toml", audited.read("audit.toml") + more)
+    shutil.copy(audited / "out/healed.gguf", audited / "upload.gguf")
+    audited("run")
+    assert re.search(r"\| healed \|.*\| chosen \|", audited.read("out/audit.report.md"))
+    card = ModelCard(audited("report", RECEIPT, "--format", "card").out)
+    assert card.data.model_name == "upload.gguf"
+    assert card.data.eval_results[0].metric_name.endswith("(healed)")
+    assert 'the figures of "healed" hold for it' in card.text

@@ -7,7 +7,8 @@ from html.parser import HTMLParser
 
 from quantledger.pipeline.reporting import render
 from tests import stock
-from tests.reporting import RECEIPT, altered, opened, record
+from tests.reporting import RECEIPT, altered, metrics, opened, record
+from tests.scripted_server import Status, honest, serving
 
 ODD_NAME = '<script>alert(1)</script><img src="x"> $a^$ {{7*7}} 模型\u202e'
 
@@ -137,3 +138,42 @@ def test_in_a_browser_in_light_and_dark_on_a_phone_and_a_desk(audited):
             assert seen["narrowest"] > 280
             assert (seen["page"] < 128) == dark
             assert abs(seen["page"] - seen["lettering"]) > 120
+
+
+SWEEP = """
+[engines.there]
+api = "openai"
+url = "{url}"
+
+[stages.speed]
+kind = "sweep"
+engines = ["there"]
+levels = [1, 2]
+runs = 2
+max_tokens = 8
+prompt_tokens = 32
+"""
+
+
+def test_a_void_level_is_shown_as_void_and_gives_no_figure(project):
+    def fails_once(request):
+        return Status(500, "no room") if len(server.requests) == 2 else honest(request)
+
+    with serving(fails_once) as server:
+        project.plan(SWEEP.format(url=server.url))
+        project("run", status=None)
+    source = project("report", RECEIPT, "--format", "html").out
+    assert Page(source).plots[:3] == [
+        "Throughput",
+        "Speed of one stream",
+        "Time to the first token",
+    ]
+    throughput = Page(source.partition("<svg")[2].partition("</svg>")[0])
+    assert throughput.text.count("void") == 1
+    for form in ("md", "html", "card"):
+        assert "void: " in project("report", RECEIPT, "--format", form).out
+    figures = {each["name"]: each for each in project("report", RECEIPT, "--json").json["figures"]}
+    void, sound = (figures[f"speed.there.prompt32.level{n}.total_tok_s"] for n in (1, 2))
+    assert void["value"] is None
+    assert sound["value"] == metrics(project, "speed")["levels"][1]["total_tok_s"]
+    assert "unbound" in sound["labels"]

@@ -11,7 +11,16 @@ from markupsafe import Markup
 
 from quantledger.gates.audit import Audit
 from quantledger.gates.freshness import flatten
-from quantledger.reports import changes, healing, markdown, overview, readings, results, selection
+from quantledger.reports import (
+    changes,
+    healing,
+    markdown,
+    overview,
+    readings,
+    results,
+    selection,
+    speed,
+)
 from quantledger.reports.html import lineage
 from quantledger.reports.html.canvas import Plot
 from quantledger.reports.html.divergence_plots import DivergencePlots
@@ -122,8 +131,10 @@ def _sections(audit: Audit) -> Iterator[Section]:
         title = f"Healing: {stage.partition('/')[0]}" if len(healed) > 1 else "Healing"
         tables = [healing.roles_table(run)]
         yield Section(title, [stage], healing.scope(run), tables, [*healing_plots(run)])
-    for stage, sweep in results.sweeps(audit):
-        yield Section(f"Speed: {stage}", [stage], plots=[*sweep_plots(sweep)])
+    sweeps = dict(results.sweeps(audit))
+    for stage, tables, notes in speed.tables(audit):
+        title = f"Speed: {stage}" if len(sweeps) > 1 else "Speed"
+        yield Section(title, [stage], notes, tables, [*sweep_plots(sweeps[stage])])
     yield Section(
         "Other figures", readings.other_stages(audit), tables=[readings.other_figures_table(audit)]
     )
@@ -138,11 +149,11 @@ def _tiles(audit: Audit) -> Iterator[Tile]:
         (stage, found, each)
         for stage, found in results.divergences(audit)
         for each in found.candidates
-        if each.name in audit.protocol.release
+        if each.name in results.released(audit)
     ]
     for stage, found, each in measured if len(measured) <= _MODELS_WITH_TILES else []:
         name = results.labelled(audit, each.name)
-        about = f" · {name}" if len(measured) > 1 or name != each.name else ""
+        about = "" if len(measured) == 1 and audit.protocol.release == [name] else f" · {name}"
         about += f" · {stage}" if len({stage for stage, _, _ in measured}) > 1 else ""
         about += "".join(f" · {label}" for label in results.whose(found))
         span = _span(each.intervals.get("mean_kld"), ".3g")

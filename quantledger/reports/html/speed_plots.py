@@ -6,8 +6,8 @@ from functools import partial
 
 from matplotlib.axes import Axes
 
+from quantledger.gates.speed import UNBOUND
 from quantledger.reports.html.canvas import CARD, FAILED, Plot, Series
-from quantledger.reports.readings import UNBOUND
 from quantledger.schemas.speed import Level, SweepMetrics
 
 _PLOTS = {
@@ -68,7 +68,7 @@ def _draw(lines: _Lines, metric: str, unit: str, axes: Axes) -> None:
                 )
                 voids[level.level] += 1
     for x, count in enumerate(counts):
-        if voids[count]:
+        if voids[count] == len(lines):
             axes.axvspan(x - 0.2, x + 0.2, color=FAILED, alpha=0.1, linewidth=0)
     axes.set_xticks(range(len(counts)), map(str, counts))
     axes.set(xlabel="Concurrent streams", ylabel=unit, xlim=(-0.4, len(counts) - 0.6))
