@@ -176,10 +176,14 @@ def test_tensors_in_a_devices_memory_give_the_same_bytes(make, heal, monkeypatch
 
 
 def test_wide_experts_are_solved_in_turn_to_the_same_effect(make, heal, monkeypatch):
-    side_by_side = kld_ratio(make("granitemoe"), heal(make("granitemoe")))
+    def errors():
+        solved = heal(make("granitemoe"), tensors=r"blk\.0\..*_exps").solved
+        return [tensor.error_after for tensor in solved.values()]
+
+    side_by_side = errors()
     monkeypatch.setattr(solver, "NARROW", 0)
-    in_turn = kld_ratio(make("granitemoe"), heal(make("granitemoe")))
-    assert in_turn == pytest.approx(side_by_side, rel=0.1)
+
+    assert errors() == pytest.approx(side_by_side, rel=0.01)
 
 
 def test_a_shared_expert_alone_absorbs_the_error_of_the_others(make, heal):
