@@ -12,7 +12,7 @@ from quantledger.gates.equivalence import EQUIVALENT_KIND
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Sha256, Strings
 from quantledger.stages.base import Job, Stage
-from quantledger.stages.model_files import side_digests
+from quantledger.stages.model_files import shard_digests, side_digests
 
 _ARCHITECTURE = "general.architecture"
 # Any other key may matter: llama.cpp reads some, such as xielu.*, from outside the architecture's.
@@ -42,6 +42,8 @@ class Equivalent(Stage):
             read_model(paths[name])
 
     def run(self, job: Job) -> EquivalentMetrics:
+        for name in (self.measured, self.model):
+            shard_digests(job, name)  # every shard that is compared must be on record
         old, new = (read_model(job.paths[name]) for name in (self.measured, self.model))
 
         def require_none(what: str, names: list[str]) -> None:

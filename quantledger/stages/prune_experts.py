@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -34,6 +33,8 @@ class LayerPruning(Model):
     """The old numbers of its experts, in their new order."""
     covered: float | None
     """Their share of its routing mass. None if no token reached it, and the first were kept."""
+    dominant: int | None
+    """The old number of an expert that was kept for the size of its activations."""
 
 
 class PruneMetrics(Model):
@@ -55,6 +56,27 @@ class _Mixture:
     """By each token."""
     layer_of: dict[str, int]
     """For each tensor to slice."""
+
+
+@dataclass(frozen=True)
+class _Routing:
+    """Of one layer."""
+
+    tokens: list[float]
+    """How many went to each expert."""
+    dominant: int | None
+    """An expert with over half of the layer's squared activations.
+
+    However few tokens it gets, later layers rely on the huge values that it gives them.
+    """
+
+    def kept(self, count: int) -> list[int]:
+        experts = range(len(self.tokens))
+        ranked = sorted(experts, key=lambda each: (each != self.dominant, -self.tokens[each]))
+        return sorted(ranked[:count])
+
+    def covered(self, count: int) -> float:
+        return sum(self.tokens[expert] for expert in self.kept(count)) / sum(self.tokens)
 
 
 class PruneExperts(ImatrixOptions):
@@ -100,10 +122,15 @@ class PruneExperts(ImatrixOptions):
         model = mixture.model
         if side_digests(job.artifacts[self.model]):
             raise BadInput(f"{model.path} has side files, and experts in them cannot be pruned")
-        routed = _routed_tokens(job.paths[self.imatrix], mixture)
+        routed = _read_routing(job.paths[self.imatrix], mixture)
         keep = self.keep or self._fewest(routed, mixture)
         layers = {
-            layer: _prune(layer, routed.get(layer), keep)
+            layer: LayerPruning(
+                layer=layer,
+                kept=routed[layer].kept(keep) if layer in routed else list(range(keep)),
+                covered=routed[layer].covered(keep) if layer in routed else None,
+                dominant=routed[layer].dominant if layer in routed else None,
+            )
             for layer in sorted(set(mixture.layer_of.values()))
         }
         tensors = [
@@ -126,10 +153,9 @@ class PruneExperts(ImatrixOptions):
             layers=list(layers.values()),
         )
 
-    def _fewest(self, routed: Mapping[int, list[float]], mixture: _Mixture) -> int:
-        curves = [list(accumulate(sorted(tokens, reverse=True))) for tokens in routed.values()]
+    def _fewest(self, routed: Mapping[int, _Routing], mixture: _Mixture) -> int:
         for keep in range(mixture.used, mixture.experts):
-            covered = min(curve[keep - 1] / curve[-1] for curve in curves)
+            covered = min(routing.covered(keep) for routing in routed.values())
             if covered >= (self.share or 1):
                 return keep
         raise BadInput(
@@ -160,13 +186,13 @@ class PruneExperts(ImatrixOptions):
         return _Mixture(model, f"{prefix}_count", experts, used, layer_of)
 
 
-def _routed_tokens(path: Path, mixture: _Mixture) -> dict[int, list[float]]:
-    """For each layer that saw any, how many tokens went to each expert."""
+def _read_routing(path: Path, mixture: _Mixture) -> dict[int, _Routing]:
+    """For each layer that saw any token."""
     from quantledger.formats.imatrix import read_imatrix
 
     routed = {}
     for name, seen in read_imatrix(path).weights.items():
-        if name in mixture.layer_of and "_exps." in name:
+        if name in mixture.layer_of and name.endswith("ffn_down_exps.weight"):
             if seen.counts.size != mixture.experts:
                 raise BadInput(
                     f"The importance matrix {path} has {seen.counts.size} counts for {name}, and "
@@ -174,18 +200,12 @@ def _routed_tokens(path: Path, mixture: _Mixture) -> dict[int, list[float]]:
                     "or in the older .dat format, which does not count by expert."
                 )
             if seen.counts.any():
-                routed[mixture.layer_of[name]] = seen.counts.ravel().tolist()
+                energy = seen.squares.sum(axis=1, dtype=float)
+                dominant = int(energy.argmax()) if energy.max() > energy.sum() / 2 else None
+                routed[mixture.layer_of[name]] = _Routing(seen.counts.ravel().tolist(), dominant)
     if not routed:
         raise BadInput(f"The importance matrix {path} covers no expert of {mixture.model.path}")
     return routed
-
-
-def _prune(layer: int, tokens: list[float] | None, keep: int) -> LayerPruning:
-    if tokens is None:
-        return LayerPruning(layer=layer, kept=list(range(keep)), covered=None)
-    kept = sorted(sorted(range(len(tokens)), key=lambda expert: -tokens[expert])[:keep])
-    covered = sum(tokens[expert] for expert in kept) / sum(tokens)
-    return LayerPruning(layer=layer, kept=kept, covered=covered)
 
 
 KIND = PruneExperts

@@ -60,6 +60,13 @@ def test_figures_carry_over_to_a_split_and_relabelled_file_while_it_is_unchanged
     assert labels(audit()) == []
 
 
+def test_shards_that_the_record_would_not_name_are_refused(project):
+    first = split(write_tiny_model(project / "m.gguf"), project / "upload")
+    project.plan(PLAN.format(upload=first.name, side=[]))
+    project.edit("audit.toml", f'"{first.name}"', f'{{ path = "{first.name}", shards = false }}')
+    assert "cannot be given with `shards = false`" in project("run", status=2).text
+
+
 def test_a_side_file_is_part_of_the_model(project):
     (project / "copy.gguf").write_bytes(write_gguf(project / "m.gguf", [TENSOR]).read_bytes())
     project.write("m.gguf.experts", "weights")

@@ -21,10 +21,11 @@ from tests.tiny_models import MIXTURES, sample_text, write_tiny_model
 ROUTED = [[5, 40, 0, 30, 5, 20], [50, 0, 45, 0, 0, 5]]
 
 
-def prune(model, routed=ROUTED, **config):
+def prune(model, routed=ROUTED, energy=1, **config):
     weights = {
-        f"blk.{layer}.ffn_up_exps.weight": Activations(
-            np.ones((len(counts), 64)), np.array(counts, float)[:, None]
+        f"blk.{layer}.ffn_down_exps.weight": Activations(
+            np.ones((len(counts), 128)) * np.reshape(energy, (-1, 1)),
+            np.array(counts, float)[:, None],
         )
         for layer, counts in enumerate(routed)
     }
@@ -79,6 +80,12 @@ def test_its_calibration_text_cannot_be_scored(project):
     scored = project("kld", "p", "--reference", model, "--text", "text.txt", "--ctx", 64, status=1)
     assert 'the scored span of window "text#1" overlaps' in scored.out
     assert "overlaps the calibration text text.txt" in project("inspect", "p").out
+
+
+def test_a_rarely_used_expert_with_huge_activations_is_kept(model):
+    metrics = prune(model, ROUTED[:1], energy=[1, 1, 1, 1, 100, 1], share=0.7)
+    first = metrics.layers[0]
+    assert (first.kept, first.dominant, first.covered) == ([1, 3, 4], 4, 0.75)
 
 
 def test_no_fewer_are_kept_than_a_token_uses_and_an_unseen_layer_is_reported(model):
