@@ -42,7 +42,7 @@ prompt_tokens = 32
 
 
 def test_the_command_always_measures_anew(tmp_path):
-    with serving() as server:
+    with serving(partial(honest, gap=0.04)) as server:  # or a delay could merge all the reads
         command = partial(Project(tmp_path), "sweep", "--url", f"{server.url}/v1/", *SHORT)
         first, again = command("--json").json, command()
     assert [(each["level"], each["void"]) for each in first["levels"]] == [(1, False), (2, False)]

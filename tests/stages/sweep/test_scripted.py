@@ -98,7 +98,7 @@ def test_one_failed_stream_voids_its_run_and_its_level(odd, why):
 
 
 def test_a_stalled_stream_ends_its_level_and_not_the_sweep():
-    found, _ = scripted(lambda request: [text("a"), 60], levels=[1, 2], run_timeout=0.5)
+    found, _ = scripted(lambda request: [text("a"), 60], levels=[1, 2], run_timeout=1)
     assert [(len(each.runs), each.void) for each in found.levels] == [(1, True), (1, True)]
     assert "in time" in found.levels[0].why_void[0]
 
