@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+MAMBA := micromamba create --yes --quiet --channel conda-forge
 ENGINE := .venv/.has-engine
 DEV := .venv/.has-dev
 
@@ -10,7 +11,7 @@ demo: $(ENGINE)
 	$(BIN)/quantledger demo
 
 test: $(DEV)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(DEV)
 	$(BIN)/ruff check
@@ -23,10 +24,13 @@ faults: $(DEV)
 	KILLS=200 HISTORIES=200 $(BIN)/pytest tests/pipeline/test_faults.py tests/pipeline/test_against_a_naive_model.py
 
 # Stock llama.cpp, Ollama and actionlint, which some tests compare with or drive.
-tools: .tools/bin/actionlint
+tools: .tools/bin/ollama
 
-.tools/bin/actionlint:
-	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge --file .ci/tools.txt
+# Ollama gets a prefix of its own: beside llama.cpp it would load that one's ggml, and crash.
+.tools/bin/ollama:
+	$(MAMBA) --prefix "$(CURDIR)/.tools" "llama.cpp=9222=cpu*" actionlint
+	$(MAMBA) --prefix "$(CURDIR)/.tools/ollama" "ollama=0.24.0=cpu*"
+	ln -s ../ollama/bin/ollama $@
 
 check-install: $(DEV)
 	.ci/check-install
@@ -34,11 +38,13 @@ check-install: $(DEV)
 check-receipts: $(DEV)
 	$(BIN)/quantledger verify receipts/demo.receipt.json --plan receipts/demo.toml
 	$(BIN)/quantledger report receipts/demo.receipt.json -o receipts/demo.report.md --check
+	$(BIN)/quantledger report receipts/demo.receipt.json --into README.md --check
 
 receipts: demo
 	cp quantledger-demo/audit.toml receipts/demo.toml
 	cp quantledger-demo/out/audit.receipt.json receipts/demo.receipt.json
 	cp quantledger-demo/out/audit.report.md receipts/demo.report.md
+	$(BIN)/quantledger report receipts/demo.receipt.json --into README.md
 
 schemas: $(DEV)
 	$(BIN)/python -m quantledger.schemas.publish schemas
@@ -53,6 +59,7 @@ $(BIN)/python:
 $(ENGINE): pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing. The first time, this compiles the engine: about 7 minutes on two cores."
 	$(PIP) --editable ".[engine]"
+	@$(BIN)/python -m compileall -q quantledger
 	@touch $@
 
 $(DEV): $(ENGINE)

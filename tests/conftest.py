@@ -1,9 +1,11 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
 from tests.cli_runner import Project
+from tests.tiny_audit import write_tiny_audit
 
 # Tests share few cores with child processes; spinning thread pools would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -24,4 +26,18 @@ def done(project):
     """A project of two command stages that has been run."""
     project.two_stages()("run")
     project.runs()
+    return project
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    project = write_tiny_audit(tmp_path_factory.mktemp("audited"))
+    project("run")
+    return project
+
+
+@pytest.fixture
+def audited(finished, project):
+    """A copy of a real audit of a tiny model, which has been run."""
+    shutil.copytree(finished.root, project.root, dirs_exist_ok=True)
     return project

@@ -1,4 +1,4 @@
-"""Finds stock llama.cpp programs, the oracles for what we read and write."""
+"""Finds the outside programs that tests compare with or drive."""
 
 import os
 import shutil
@@ -13,5 +13,5 @@ def tool(name):
     found = shutil.which(name, path=INSTALLED_BY_CI) or shutil.which(name)
     if found is None:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"{name} is not installed; `make tools` gets it from conda-forge")
+        stop(f"{name} is not installed; .ci/run shows how to get it")
     return found

@@ -63,7 +63,7 @@ def _root(
 
 def _spread_calibration(arguments: list[str]) -> list[str]:
     """`heal --calibration a b` means `--calibration a --calibration b`, which click can parse."""
-    if arguments[:1] not in (["heal"], ["quantize"]) or (
+    if arguments[:1] not in (["heal"], ["quantize"], ["prune-experts"]) or (
         arguments[1:2] and arguments[1][:1] == "-"
     ):
         return arguments

@@ -50,7 +50,7 @@ def show_divergence(done: Done, plan: SinglePlan, worst: int, as_json: bool) -> 
     if as_json:
         terminal.emit(_document(done, plan) | {"disjoint": verdict})
     else:
-        terminal.figures(done.audit, by_domain=True)
+        terminal.figures(done.audit, in_full=True)
         if worst:
             _show_worst(done, worst)
         _show_disjoint(verdict)

@@ -173,7 +173,7 @@ def exec_command(
     ] = None,
 ) -> None:
     """Run any command under the watchdog, and record it."""
-    from quantledger.cli.single import new_plan, run_command
+    from quantledger.cli.single import new_plan, single_stage
 
     plan = new_plan("exec")
     table = {
@@ -183,4 +183,6 @@ def exec_command(
         "outputs": [str(path) for path in outputs or ()],
         "calibration": plan.each(calibration) or None,
     }
-    run_command(plan, table, options)
+    with single_stage(plan, table, options, always=True) as done:
+        if options.as_json:
+            done.show_outputs(as_json=True)

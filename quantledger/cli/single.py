@@ -57,29 +57,23 @@ class Done:
 
 @contextmanager
 def single_stage(
-    plan: SinglePlan, table: dict[str, Any], options: RunOptions, settings: list[str] | None = None
+    plan: SinglePlan,
+    table: dict[str, Any],
+    options: RunOptions,
+    settings: list[str] | None = None,
+    *,
+    always: bool = False,
 ) -> Iterator[Done]:
-    with running(plan.resolve(table | _parse_settings(settings or [])), options) as run:
-        yield _finish(plan.name, run)
-
-
-def run_command(plan: SinglePlan, table: dict[str, Any], options: RunOptions) -> None:
     printed_to = None if options.as_json else sys.stdout.buffer
-    with running(plan.resolve(table), options, printed_to) as run:
-        run.always = True
-        done = _finish(plan.name, run)
-    if options.as_json:
-        terminal.emit(done.document())
+    with running(plan.resolve(table | _parse_settings(settings or [])), options, printed_to) as run:
+        run.always = always
+        audit = run.go().audit()
+        run.raise_failure()
+        yield Done(plan.name, run, audit)
 
 
 def new_plan(name: str) -> SinglePlan:
     return SinglePlan(name, Path.cwd())
-
-
-def _finish(name: str, run: Run) -> Done:
-    audit = run.go().audit()
-    run.raise_failure()
-    return Done(name, run, audit)
 
 
 def _parse_settings(settings: list[str]) -> dict[str, Any]:

@@ -45,9 +45,7 @@ def sweep(
     An API key is read from QUANTLEDGER_API_KEY.
     """
     from quantledger.cli import terminal
-    from quantledger.cli.running import running
-    from quantledger.cli.single import _finish, _parse_settings, new_plan
-    from quantledger.reports import speed
+    from quantledger.cli.single import new_plan, single_stage
     from quantledger.schemas.speed import SweepMetrics
 
     if bool(models) == bool(url) or (url and len(api or ()) > 1):
@@ -65,19 +63,14 @@ def sweep(
         "max_tokens": max_tokens,
         "chat": chat,
     }
-    with running(plan.resolve(table | _parse_settings(settings or [])), options) as run:
-        run.always = True
-        done = _finish(plan.name, run)
+    with single_stage(plan, table, options, settings, always=True) as done:
         record = done.audit.fresh_record(done.name)
         if options.as_json:
             terminal.emit(done.document())
         else:
-            for _, tables, notes in speed.tables(done.audit):
-                for each in tables:
-                    terminal.table(each)
-                terminal.say(notes)
+            terminal.figures(done.audit, in_full=True)
         if any(level.void for level in SweepMetrics.model_validate(record.metrics).levels):
-            log = terminal.near(run.workspace.logs / f"{record.id}.log")
+            log = terminal.near(done.run.workspace.logs / f"{record.id}.log")
             terminal.mark("failed", f"A level is void. What the engine said is in {log}", err=True)
             raise typer.Exit(1)
 

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from quantledger.gates.audit import Audit
-from quantledger.reports import results
+from quantledger.reports import results, speed
 from quantledger.reports.text import Table, printable
 from quantledger.schemas.gates import Cause, Check, Verdict, all_accepted
 
@@ -98,13 +98,18 @@ def verdicts(found: Sequence[Verdict]) -> None:
     checks([summary if verdict.causes else Check.of(verdict) for verdict in found])
 
 
-def figures(audit: Audit, *, by_domain: bool = False) -> None:
+def figures(audit: Audit, *, in_full: bool = False) -> None:
     for _, found in results.divergences(audit):
         table(results.candidates_table(audit, found))
         table(results.pairs_table(audit, found))
-        if by_domain:
+        if in_full:
             table(results.domains_table(audit, found))
         say(results.scope(found))
+        say()
+    for _, tables, notes in speed.tables(audit):
+        for each in tables if in_full else tables[:1]:
+            table(each)
+        say(notes)
         say()
 
 

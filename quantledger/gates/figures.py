@@ -154,7 +154,10 @@ def no_regression(audit: Audit, gate: NoRegressionGate) -> Finding:
 
 def _pair(audit: Audit, gate: PairedGate) -> tuple[Pair, str]:
     stage, metric = split_metric(gate.metric, audit.steps)
-    for pair in typed(KldMetrics, audit.fresh_record(stage).metrics, stage).pairs:
+    found = typed(KldMetrics, audit.fresh_record(stage).metrics, stage)
+    if found.measured_by:
+        raise NoEvidence(f"{found.measured_by} gives no paired interval to judge {gate.metric} by.")
+    for pair in found.pairs:
         if (pair.candidate, pair.baseline) == (gate.candidate, gate.baseline):
             if metric not in pair.metrics:
                 raise NoEvidence(f"{gate.metric} is not compared.{suggest(metric, pair.metrics)}")

@@ -17,9 +17,9 @@ from quantledger.schemas.resources import Limits
 from quantledger.stages import worker
 from quantledger.stages.base import Job, Stage
 from quantledger.stages.command import Command
+from quantledger.stages.outside.printed import SEARCHED_BYTES
 
 SIGNING_KEY_VARIABLE = "QUANTLEDGER_SIGNING_KEY"
-_SEARCHED_FOR_METRICS = 16 * 2**20
 _ERRORS = {error.exit_status: error for error in (Refused, BadInput, StageFailed)}
 
 
@@ -83,7 +83,7 @@ def run_command(command: Command, inputs: Mapping[str, Location], launch: Launch
         launch.observer.printed(stream, data)
         if command.metrics:
             printed[stream] += data
-            del printed[stream][:-_SEARCHED_FOR_METRICS]
+            del printed[stream][:-SEARCHED_BYTES]
 
     watched = launch.watch(command.argv, {**os.environ, **command.env}, on_output)
     if failure := _failure(watched):

@@ -6,6 +6,7 @@ Every attempt ends in a record. Outputs are at their paths if and only if it say
 import os
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -159,16 +160,19 @@ class Execution:
             self._clear_outputs(journal)
             for written, part in zip(task.outputs, self.parts, strict=True):
                 files.move(written, part)
-        # Hashed where they stay, since a rename would void the cached digests.
-        outputs = describe(self.outputs, self.workspace.cache)
-        for location in [] if self.step.private else self.outputs.values():
-            for path in location.listing()[1].values():
-                _flush(path)
+        public = [] if self.step.private else self.outputs.values()
+        paths = [path for location in public for path in location.listing()[1].values()]
+        with ThreadPoolExecutor(1) as disk:
+            flushed = disk.map(_flush, paths)
+            # Hashed where they stay, since a rename would void the cached digests.
+            outputs = describe(self.outputs, self.workspace.cache)
+            list(flushed)
         return outputs
 
     def _with_log(self, error: QuantledgerError, ending: Ending) -> QuantledgerError:
         """For the terminal: the end of the log can hold prompts, and never enters the record."""
-        if ending.watched is None or ending.watched.exit_status == 0:
+        its_program = self.stage.programs() and type(ending.error) is StageFailed
+        if ending.watched is None or not (ending.watched.exit_status or its_program):
             return error
         lines = self.log.read_text("utf-8", "replace").splitlines()
         if not isinstance(self.stage, Command):

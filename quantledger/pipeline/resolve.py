@@ -13,7 +13,7 @@ from quantledger.ledger.redact import Redactor
 from quantledger.pipeline import hub
 from quantledger.pipeline.drafts import OUTPUT_ROLE, Draft, draft, owner
 from quantledger.pipeline.gate_tables import checked_gates
-from quantledger.pipeline.locations import LITTER, Location
+from quantledger.pipeline.locations import LITTER, Location, companions
 from quantledger.pipeline.matrix import expand_matrices
 from quantledger.pipeline.order import ordered
 from quantledger.pipeline.plan import Plan, validated
@@ -225,6 +225,13 @@ class _Resolver:
         if not isinstance(each.stage, Command):
             for role, link in each.stage.links().items():
                 self._artifacts(link.source, f"{where}.{role}")
+                table = self.tables.get(link.source)
+                partial = table and not table.shards and companions(Path(table.path).name, (), True)
+                if partial and link.relation not in (Relation.DATA, Relation.SUBJECT):
+                    raise BadInput(
+                        f'{where}.{role}: "{link.source}" has shards = false, so the other shards'
+                        " would be read without being hashed."
+                    )
             return each.stage.links()
         calibration = self._named_or_paths(each.calibration or [], f"{where}.calibration")
         for source in each.stage.edits.values():

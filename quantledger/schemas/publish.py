@@ -11,6 +11,7 @@ from quantledger.schemas.metrics import KldMetrics
 from quantledger.schemas.plan import PlanFile
 from quantledger.schemas.receipt import Envelope, Receipt
 from quantledger.schemas.record import Record
+from quantledger.schemas.speed import SweepMetrics
 
 PUBLISHED: dict[str, type[BaseModel]] = {
     "envelope": Envelope,
@@ -19,6 +20,7 @@ PUBLISHED: dict[str, type[BaseModel]] = {
     "plan": PlanFile,
     "lock": Lock,
     "kld-metrics": KldMetrics,
+    "sweep-metrics": SweepMetrics,
 }
 
 

@@ -1,6 +1,7 @@
 """The child process that runs one stage. Standard output carries progress; all else is logged."""
 
 import dataclasses
+import gc
 import json
 import os
 import pickle
@@ -64,4 +65,7 @@ def _main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    # Imports make many objects and no garbage: collecting during them and at exit is wasted.
+    gc.set_threshold(100_000)
     _main(Path(sys.argv[1]))
+    gc.freeze()

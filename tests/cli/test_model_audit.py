@@ -17,17 +17,9 @@ KLD = ["--reference", "reference.gguf", "--ctx", 128, "--text"]
 HEAL = ["heal", "out/q4.gguf", "-o", "new.gguf", "--reference"]
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    project = write_tiny_audit(tmp_path_factory.mktemp("audit"))
-    project("run")
-    return project
-
-
 @pytest.fixture
-def audit(finished, project):
-    shutil.copytree(finished.root, project.root, dirs_exist_ok=True)
-    return project
+def audit(audited):
+    return audited
 
 
 def ran(project, status=0):
@@ -344,6 +336,7 @@ def test_disjoint_on_token_ids(project):
         (["kld", "calibration.txt", *KLD, "heldout"], "calibration.txt"),
         (["kld", "foreign.gguf", *KLD, "heldout"], "foreign.gguf"),
         (["kld", "out/q4.gguf", *KLD, "short.txt"], "short.txt"),
+        (["kld", "out/q4.gguf", *KLD, "ids.txt"], "ids.txt holds only whole numbers"),
         (["kld", "out/q4.gguf", "--reference", "reference.gguf"], "--text"),
         (["quantize", "cut.gguf", "--type", "Q4_0", "-o", "new.gguf"], "cut.gguf"),
         (["quantize", "reference.gguf", "--type", "Q4_9", "-o", "new.gguf"], "Q4_9"),
@@ -368,6 +361,7 @@ def test_disjoint_on_token_ids(project):
 )
 def test_bad_input_gets_one_message_and_writes_nothing(audit, command, culprit):
     audit.write("empty.gguf", "")
+    audit.write("ids.txt", " ".join(map(str, range(200))))
     audit.write("short.txt", "few words")
     (audit / "cut.gguf").write_bytes((audit / "reference.gguf").read_bytes()[:-100])
     write_tiny_model(audit / "foreign.gguf", merges=("x y", "e r", "i n", "a n", "o n"))

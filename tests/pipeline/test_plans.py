@@ -124,3 +124,11 @@ def test_another_package_adds_a_kind_through_an_entry_point(project, tmp_path):
     project.apart("run", env={"PYTHONPATH": str(site.root)})
     assert project.read("out/hi.txt") == "hello you"
     assert project.records()[0]["metrics"] == {"letters": 3, "lost": None}
+
+
+def test_a_lone_first_shard_is_not_a_model(project):
+    project.plan("""
+        inputs.m = { path = "m-00001-of-00002.gguf", shards = false }
+        stages.q = { kind = "quantize", model = "m", type = "Q4_0" }
+    """)
+    assert "without being hashed" in project("status", status=2).err

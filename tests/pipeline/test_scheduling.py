@@ -161,11 +161,9 @@ def test_ending_a_parallel_run_ends_all_of_its_stages(project, ending):
     assert [record["outcome"] for record in project.records()] == ["interrupted"] * 2
 
 
-@pytest.fixture(scope="module")
-def local_digests(tmp_path_factory):
-    project = write_tiny_audit(tmp_path_factory.mktemp("local"))
-    project("run")
-    return digests(project)
+@pytest.fixture
+def local_digests(finished):
+    return digests(finished)
 
 
 def test_an_interrupted_run_resumes_to_the_same_digests(tmp_path, local_digests):

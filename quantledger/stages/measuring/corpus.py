@@ -3,6 +3,7 @@
 Calibration, evaluation and the overlap check all read through here, so they see the same tokens.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +52,7 @@ def token_documents(path: Path, tokenizer: Tokenizer | None) -> Iterator[TokenDo
         chat_format = None
         for document in read_documents(path):
             if document.messages is None:
-                chunks = encode_blocks(document.blocks(), tokenizer)
+                chunks = encode_blocks(_not_ids(document.blocks(), document.path), tokenizer)
                 yield TokenDocument(document.name, document.domain, chunks)
                 continue
             from quantledger.stages.measuring.chat import ChatFormat
@@ -60,6 +61,22 @@ def token_documents(path: Path, tokenizer: Tokenizer | None) -> Iterator[TokenDo
             place = f"{document.path} ({document.name})"
             tokens, turns = chat_format.encode(document.messages, place)
             yield TokenDocument(document.name, document.domain, [tokens], turns)
+
+
+def _not_ids(blocks: Iterable[str], path: Path) -> Iterator[str]:
+    """Token ids read as text would give other tokens, and hide an overlap."""
+    for index, block in enumerate(blocks):
+        start = block[:4096]
+        if (
+            index == 0
+            and not start.strip("0123456789,[] \t\r\n")
+            and len(re.findall(r"\d+", start)) >= 32
+        ):
+            raise BadInput(
+                f"{path} holds only whole numbers. If they are token ids, set token_ids = true"
+                f" or list the file in a {MANIFEST}. If it is text, start it with a word."
+            )
+        yield block
 
 
 def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Tokens]:
