@@ -77,7 +77,7 @@ def plan_faults(shown: Protocol, planned: Protocol) -> Iterator[str]:
     yield from drift(
         planned.settings, shown.settings, () if planned.arm else ("stages", "gates", "release")
     )
-    theirs, ours = (each.arm and (each.arm.pins, each.arm.changes) for each in (shown, planned))
+    theirs, ours = (each.arm and (each.arm.lock, each.arm.changes) for each in (shown, planned))
     if theirs != ours:
         yield "It is not matched to the same original as the plan is."
     if planned.lock and shown.lock != planned.lock:

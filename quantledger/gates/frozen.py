@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -77,25 +77,29 @@ def _recorded_drift(audit: Audit, pinned: Mapping[str, Any], allowed: Sequence[s
 
 def frozen(audit: Audit, lock: Lock) -> Finding:
     proof = f", as commit {lock.commit[:12]} holds it" if lock.commit else ""
-    finding = Finding(
+    return Finding(
         faults=_recorded_drift(audit, lock.pins, ()),
         seen=[f"The plan is as it was frozen on {lock.history[-1].time}{proof}."],
+        labels=list(_history(audit, lock, "")),
     )
+
+
+def _history(audit: Audit, lock: Lock, whose: str) -> Iterator[Label]:
     for number, freezing in enumerate(lock.history):
         older = any(entry.record.started < freezing.time for entry in audit.entries.values())
         when = f"{'after' if freezing.after_results or older else 'before'} results were seen"
         if number:
             text = f"{when}, because: {freezing.reason}. {' '.join(freezing.changes)}".rstrip(". ")
-            finding.labels.append(Label(subject=f"amendment {number}", text=f"made {text}"))
+            yield Label(subject=f"amendment {number}{whose}", text=f"made {text}")
         elif freezing.after_results or older:
-            finding.labels.append(Label(subject="the plan", text=f"frozen {when}"))
-    return finding
+            yield Label(subject=f"the plan{whose}", text=f"frozen {when}")
 
 
 def matched(audit: Audit, arm: Arm) -> Finding:
     finding = Finding(
-        faults=_recorded_drift(audit, arm.pins, arm.changes),
+        faults=_recorded_drift(audit, arm.lock.pins, arm.changes),
         seen=[f"All is as in {arm.original}, except {', '.join(arm.changes)}."],
+        labels=list(_history(audit, arm.lock, f" of {arm.original}")),
     )
     if arm.reused:
         text = f"the results and timings of {', '.join(arm.reused)} are that plan's, not this arm's"

@@ -72,6 +72,10 @@ class Ledger:
             self._rows("SELECT 1 FROM mentions WHERE sha256 = ? AND produced LIMIT 1", sha256)
         )
 
+    def has_results(self, plan: str) -> bool:
+        found = "outcome = 'succeeded' AND json_extract(body, '$.plan') = ?"
+        return bool(self._rows(f"SELECT 1 FROM records WHERE {found} LIMIT 1", plan))
+
     def seconds_spent(self, plan: str) -> float:
         """By every attempt, whatever became of it."""
         query = "SELECT total(json_extract(body, '$.seconds')) FROM records"

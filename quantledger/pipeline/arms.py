@@ -9,9 +9,10 @@ from typing import Any
 
 from quantledger.errors import BadInput
 from quantledger.gates.frozen import drift
+from quantledger.pipeline.drafts import owner
 from quantledger.pipeline.matrix import expand_matrices
 from quantledger.pipeline.plan import Plan, read_plan_file, validated
-from quantledger.pipeline.resolve import resolve
+from quantledger.pipeline.resolve import real, resolve
 from quantledger.schemas.base import Model, Strings
 from quantledger.schemas.lock import Arm
 from quantledger.schemas.plan import PlanFile
@@ -39,8 +40,10 @@ def extend(
         )
     base = read_plan_file(original_path)
     own = {key: value for key, value in document.items() if key != "extends"}
-    out = own.pop("out", f"{validated(PlanFile, base).out.rstrip('/')}-{path.stem}")
-    written, cells = expand_matrices(validated(PlanFile, _merged(base, own)))
+    their_out = validated(PlanFile, base).out
+    merged = validated(PlanFile, _merged(base, own))
+    out = merged.out if "out" in own else f"{their_out.rstrip('/')}-{path.stem}"
+    written, cells = expand_matrices(merged.model_copy(update={"out": their_out}))
     changes = _spelt_out(extends.changes, base, cells)
 
     # In the original's places first, to see what really differs.
@@ -51,25 +54,32 @@ def extend(
             f"{undeclared[0]} List that key under extends.changes, or leave it as it is."
         )
     baseline = [] if standalone else _baseline(same_places, original)
-    moved = _relocate(tables, same_places, baseline, str(out))
+    moved = _relocate(tables, same_places, baseline, out)
     plan = resolve(tables, path.parent, [path, original_path])
-    theirs = {location.path for location in original.outputs.values()}
-    if plan.root / out == original.out or any(plan.root / new in theirs for new in moved):
+    theirs = {real(location.path): name for name, location in original.outputs.items()}
+    if real(plan.root / out) == real(original.out) or any(
+        owner(real(plan.root / new), theirs) for new in moved
+    ):
         raise BadInput(f"out: an arm needs a folder of its own, and {out} is {extends.plan}'s.")
 
-    arm = Arm(
-        original=extends.plan, changes=changes, pins=original.protocol.lock.pins, reused=baseline
-    )
-    # With its name in every key, nothing of the original's can stand in for a step of the arm's.
-    mark = {"arm": path.stem} if standalone else {}
+    arm = Arm(original=extends.plan, changes=changes, lock=original.protocol.lock, reused=baseline)
+    # With its name in their keys, no record of the original's can stand in for its own steps.
+    mark = {"arm": path.stem}
     steps = [
-        step.model_copy(update={"config": step.config | mark, "chosen": step.chosen | mark})
+        step
+        if step.name in baseline
+        else step.model_copy(update={"config": step.config | mark, "chosen": step.chosen | mark})
         for step in plan.protocol.steps
     ]
     update = {"steps": steps, "arm": arm, "settings": same_places.protocol.settings}
     protocol = plan.protocol.model_copy(update=update)
     return replace(
-        plan, protocol=protocol, out=plan.root / out, original=original, account=original.account
+        plan,
+        protocol=protocol,
+        out=plan.root / out,
+        original=original,
+        account=original.account,
+        has_matrix=bool(cells),
     )
 
 
@@ -118,19 +128,28 @@ def _baseline(arm: Plan, original: Plan) -> list[str]:
 
 def _relocate(tables: dict[str, Any], plan: Plan, baseline: Collection[str], out: str) -> list[str]:
     """Point the outputs of the arm's own stages into `out`. Return their new paths."""
+
+    def below_out(path: Path) -> Path:
+        return path.relative_to(plan.out if path.is_relative_to(plan.out) else path.parent)
+
     moves = {
-        name: f"{out}/{plan.outputs[name].path.name}"
+        name: f"{out}/{below_out(plan.outputs[name].path)}"
         for step in plan.protocol.steps
         if step.name not in baseline and not step.private
         for name in step.outputs.values()
     }
     paths = {
-        os.path.relpath(plan.outputs[name].path, plan.root): new for name, new in moves.items()
+        os.path.relpath(plan.outputs[name].path, plan.root): Path(new)
+        for name, new in moves.items()
     }
 
     def move(text: str) -> str:
         flag, equals, value = text.rpartition("=")
-        return flag + equals + paths.get(os.path.normpath(value), value)
+        path = Path(os.path.relpath(plan.root / value, plan.root))
+        for folder in (path, *path.parents) if value else ():
+            if str(folder) in paths:
+                return flag + equals + str(paths[str(folder)] / path.relative_to(folder))
+        return text
 
     def move_table(table: Mapping[str, Any] | str) -> dict[str, Any]:
         fields = {"path": table} if isinstance(table, str) else table
@@ -158,7 +177,7 @@ def _relocate(tables: dict[str, Any], plan: Plan, baseline: Collection[str], out
         told = {text.rpartition("=")[2] for text in [*table["argv"], *table["env"].values()]}
         read = [link.source for role, link in step.inputs.items() if not role.startswith("edits")]
         for name in [*step.outputs.values(), *read]:
-            if name in moves and moves[name] not in told:
+            if name in moves and str(Path(moves[name])) not in told:
                 raise BadInput(
                     f"stages.{step.name}: in an arm, {plan.outputs[name].shown} lies in another"
                     " folder, so the command must take that path as an argument of its own."

@@ -2,16 +2,17 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from quantledger.errors import BadInput
 from quantledger.formats import files
 from quantledger.formats.strict_json import digest_json
 from quantledger.gates.audit import Audit
 from quantledger.gates.judge import judge
 from quantledger.pipeline import receipts
-from quantledger.pipeline.freezing import freeze, require_recorded_lock
+from quantledger.pipeline.freezing import freeze, refuse_drift, require_recorded_lock
 from quantledger.pipeline.journal import recover
 from quantledger.pipeline.loading import load_plan
 from quantledger.pipeline.machine import Machine
@@ -48,15 +49,31 @@ def _in_force(plan: Plan, workspace: Workspace, machine: Machine | None) -> Plan
     if plan.original is None or plan.protocol.arm is None or plan.path is None:
         return plan
     require_recorded_lock(plan.original, workspace)
-    theirs = Survey(plan.original, workspace, machine).assess_all()
-    if any(theirs[name].causes for name in plan.protocol.arm.reused):
-        return replace(load_plan(plan.path, standalone=True), limits=plan.limits)
+    path, baseline = plan.path, plan.protocol.arm.reused
+
+    def has_baseline(candidate: Plan) -> bool:
+        standings = Survey(candidate, workspace, machine).assess_all()
+        return not any(standings[name].causes for name in baseline)
+
+    def standalone() -> Plan:
+        return replace(load_plan(path, standalone=True), limits=plan.limits)
+
+    if not has_baseline(plan.original):
+        return standalone()
+    # An arm that has run a baseline of its own keeps it when the original catches up.
+    with suppress(BadInput):
+        if has_baseline(alone := standalone()):
+            return alone
     return plan
 
 
 def survey_here(plan: Plan, workspace: Workspace) -> Survey:
+    """Refuses drift, as a run would."""
     machine = Machine(plan.root, workspace.cache)
-    return Survey(_in_force(plan, workspace, machine), workspace, machine)
+    survey = Survey(_in_force(plan, workspace, machine), workspace, machine)
+    if survey.artifacts.keys() >= survey.plan.downloads.keys():
+        refuse_drift(survey)
+    return survey
 
 
 def status(plan: Plan, workspace: Workspace) -> dict[str, Standing]:

@@ -23,7 +23,8 @@ class Downloads:
     def current(self, name: str, known: Artifact | None) -> Artifact:
         """What the address leads to now; or what it last did, if the hub cannot be reached."""
         address = hub.Address.parse(self._plan.downloads[name].path)
-        pinned = self._plan.protocol.lock or self._plan.protocol.arm
+        protocol = self._plan.protocol
+        pinned = protocol.lock or (protocol.arm and protocol.arm.lock)
         if pinned and pinned.pins.get(f"inputs.{name}.path") == address.text:
             commit = str(pinned.pins[f"inputs.{name}.revision"])
             return known if known and known.revision == commit else self._fetch(name, commit)

@@ -28,6 +28,7 @@ from quantledger.schemas.protocol import Step
 from quantledger.schemas.record import Attempt, Input, Outcome, Record
 from quantledger.schemas.resources import Limits
 from quantledger.stages.command import Command
+from quantledger.stages.function import Function
 
 _LOG_LINES_SHOWN = 15
 
@@ -68,7 +69,10 @@ class Execution:
                 )
                 if ending.error:
                     raise ending.error
-                done = {"outputs": self._publish(journal, task), "metrics": ending.metrics}
+                metrics = ending.metrics
+                if isinstance(self.stage, Function):
+                    metrics = Redactor(self.plan.root).value(metrics)
+                done = {"outputs": self._publish(journal, task), "metrics": metrics}
                 self.workspace.ledger.append(
                     self._ended(ending, None, began).model_copy(update=done)
                 )

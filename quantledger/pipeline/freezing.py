@@ -4,6 +4,7 @@ The ledger keeps each lock too, so that deleting or editing the file hides no am
 """
 
 import hashlib
+import os
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,24 @@ def recorded_lock(plan: Plan, workspace: Workspace) -> Lock | None:
     return Lock.model_validate(entry.record.metrics) if entry else None
 
 
+def _follows(lock: Lock | None, recorded: Lock | None) -> bool:
+    """Whether the lock on disk is new to this ledger, as one amended on another machine is."""
+    earlier = recorded.history if recorded else []
+    return (
+        lock is not None
+        and len(lock.history) > len(earlier)
+        and lock.history[: len(earlier)] == earlier
+    )
+
+
 def require_recorded_lock(plan: Plan, workspace: Workspace) -> None:
     recorded = recorded_lock(plan, workspace)
-    if plan.path and recorded and recorded != plan.protocol.lock:
+    if (
+        plan.path
+        and recorded
+        and recorded != plan.protocol.lock
+        and not _follows(plan.protocol.lock, recorded)
+    ):
         fault = "is missing" if plan.protocol.lock is None else "is not the one that the ledger has"
         raise Refused(
             f"The plan was frozen, and {lock_path(plan.path).name} {fault}."
@@ -39,22 +55,22 @@ def require_recorded_lock(plan: Plan, workspace: Workspace) -> None:
 
 
 def refuse_drift(survey: Survey) -> None:
-    """Before any work. A lock that came with a clone enters this ledger here."""
-    plan, protocol = survey.plan, survey.plan.protocol
+    protocol = survey.plan.protocol
     if protocol.lock is None and protocol.arm is None:
         return
     now, whole = _present_pins(survey)
     arm = protocol.arm
-    if arm and (found := frozen.drift(arm.pins, now, arm.changes, environment=whole)):
+    if arm and (found := frozen.drift(arm.lock.pins, now, arm.changes, environment=whole)):
         raise Refused("\n  ".join([f"This arm does not match {arm.original}:", *found]))
-    if protocol.lock:
-        if found := frozen.drift(protocol.lock.pins, now, environment=whole):
-            advice = "Undo that, or amend the plan with `quantledger freeze --reason TEXT`."
-            raise Refused(
-                "\n  ".join(["The plan has drifted since it was frozen:", *found, advice])
-            )
-        if recorded_lock(plan, survey.workspace) is None:
-            _record(plan, survey.workspace, protocol.lock)
+    if protocol.lock and (found := frozen.drift(protocol.lock.pins, now, environment=whole)):
+        advice = "Undo that, or amend the plan with `quantledger freeze --reason TEXT`."
+        raise Refused("\n  ".join(["The plan has drifted since it was frozen:", *found, advice]))
+
+
+def adopt_lock(plan: Plan, workspace: Workspace) -> None:
+    """A lock that was made or amended elsewhere enters this ledger before any work."""
+    if plan.protocol.lock and _follows(plan.protocol.lock, recorded_lock(plan, workspace)):
+        _record(plan, workspace, plan.protocol.lock)
 
 
 def freeze(survey: Survey, reason: str | None) -> tuple[Lock, bool]:
@@ -68,8 +84,8 @@ def freeze(survey: Survey, reason: str | None) -> tuple[Lock, bool]:
         raise BadInput(
             "The engine or a program of this plan is not installed, so it cannot be pinned."
         )
-    on_disk, recorded = plan.protocol.lock, recorded_lock(plan, workspace)
-    earlier = recorded or on_disk
+    adopt_lock(plan, workspace)
+    earlier = recorded_lock(plan, workspace)
     changes = frozen.drift(earlier.pins, pins) if earlier else []
     if earlier and not changes:
         _write(plan.path, earlier)
@@ -80,6 +96,9 @@ def freeze(survey: Survey, reason: str | None) -> tuple[Lock, bool]:
     commit, committed = _prove_commit(survey, plan.path)
     standings = survey.assess_all().values()
     seen = any(each.entry and each.entry.record.outcome == "succeeded" for each in standings)
+    # Renaming or changing a stage must not hide what it showed before.
+    seen |= workspace.ledger.has_results(plan.account or "")
+    seen |= any(each.after_results for each in (earlier.history if earlier else ()))
     freezing = Freezing(
         time=now(),
         reason=reason and Redactor(plan.root).text(reason),
@@ -115,15 +134,16 @@ def _record(plan: Plan, workspace: Workspace, lock: Lock) -> None:
 
 def _prove_commit(survey: Survey, plan_path: Path) -> tuple[str | None, list[str]]:
     """The plan, and each input that git tracks, must be in HEAD byte for byte."""
-    root = survey.plan.root
-    if _git(root, "rev-parse", "--is-inside-work-tree") is None:
+    top = _git(survey.plan.root, "rev-parse", "--show-toplevel")
+    if top is None:
         return None, []
+    root = Path(os.fsdecode(top).removesuffix("\n"))
     commit = (_git(root, "rev-parse", "--verify", "HEAD") or b"").decode().strip()
     listed = commit and _git(root, "ls-tree", "-rz", "--name-only", commit)
-    tracked = {root / name for name in (listed or b"").decode(errors="surrogateescape").split("\0")}
+    tracked = {root / name for name in os.fsdecode(listed or b"").split("\0")}
     digests = hash_files([plan_path])
     for name, location in survey.plan.inputs.items():
-        digests |= placed(survey.artifacts[name], location.path)
+        digests |= placed(survey.artifacts[name], location.path.resolve())
     committed = []
     for path, sha256 in digests.items():
         if path != plan_path and (path not in tracked or path.is_symlink()):

@@ -8,9 +8,11 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import product
 from math import prod
+from pathlib import Path
 from typing import Any, get_origin
 
 from quantledger.errors import BadInput
+from quantledger.ledger.redact import Redactor
 from quantledger.pipeline.order import ordered
 from quantledger.schemas.base import as_list
 from quantledger.schemas.plan import PlanFile, StageTable
@@ -86,7 +88,9 @@ def _cells(
         }
         for values in product(*table.matrix.values()):
             own = dict(zip(table.matrix, values, strict=True))
-            cell = inherited | {(name, key): _label(value) for key, value in own.items()}
+            cell = inherited | {
+                (name, key): _label(_public(value, key)) for key, value in own.items()
+            }
             labels = {key: label for (_, key), label in cell.items()}
             texts = labels | {key: value for key, value in own.items() if isinstance(value, str)}
             written = table.model_dump(exclude={"matrix"}, exclude_defaults=True)
@@ -102,6 +106,11 @@ def _cells(
             for key in filled.keys() & kind.relations().keys():
                 filled[key] = _point(filled[key], _takes_a_list(kind, key), renamed, members)
             yield cell, filled | {"requires": _spread(table.requires, members)}
+
+
+def _public(value: Any, key: str) -> Any:
+    """A cell's name is public, and must not spell out what its config hides."""
+    return Redactor(Path("/")).value(value, key)
 
 
 def _label(value: object) -> str:

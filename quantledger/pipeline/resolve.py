@@ -17,11 +17,12 @@ from quantledger.pipeline.locations import LITTER, Location, companions
 from quantledger.pipeline.matrix import expand_matrices
 from quantledger.pipeline.order import ordered
 from quantledger.pipeline.plan import Plan, validated
+from quantledger.pipeline.scorings import bind_to_choices
 from quantledger.pipeline.settings import plan_settings
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.plan import FileTable, PlanFile
-from quantledger.schemas.protocol import SELECTION_ROLE, UNKNOWN, Link, Protocol, Provenance, Step
+from quantledger.schemas.protocol import UNKNOWN, Link, Protocol, Provenance, Step
 from quantledger.schemas.resources import Limits
 from quantledger.stages.base import Stage
 from quantledger.stages.command import Command
@@ -40,19 +41,6 @@ def real(path: Path) -> Path:
 def place(path: Path) -> Path:
     """Where the name itself lies, even if it is a link."""
     return Path(os.path.normpath(real(path.parent) / path.name))
-
-
-def _selections(reads: Iterable[Link], lineage: Lineage) -> dict[str, Link]:
-    """A stage that measures a selected model reads the choice, and so can only come after it."""
-    candidates = [link.source for link in reads if link.relation == Relation.CANDIDATE]
-    makers = [lineage.producer.get(name) for model in candidates for name in lineage.line(model)]
-    choices = dict.fromkeys(
-        step.inputs["choice"].source for step in makers if step and step.kind == "chosen"
-    )
-    return {
-        f"{SELECTION_ROLE}[{index}]": Link(source=choice, relation=Relation.SUBJECT)
-        for index, choice in enumerate(choices)
-    }
 
 
 class _Resolver:
@@ -277,12 +265,13 @@ class _Resolver:
                     reads = stage.links() | {
                         role: Link(source=file, relation=Relation.DATA) for role, file in files
                     }
-                    if any(link.relation == Relation.CANDIDATE for link in reads.values()):
-                        reads |= _selections(links[name].values(), lineage)
                 stages[step_name] = stage
                 steps[step_name] = step = self._step(step_name, stage, reads)
                 lineage.add(step)
             self._inherit_sides(name, stages[name])
+        steps = bind_to_choices(
+            steps, lineage, {name: table.path for name, table in self.tables.items()}
+        )
         producers = {name: step.name for name, step in lineage.producer.items()}
         needs = {
             name: [

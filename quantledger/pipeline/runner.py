@@ -10,7 +10,7 @@ from pathlib import Path
 from quantledger.errors import BadInput, QuantledgerError, StageFailed
 from quantledger.pipeline import admission
 from quantledger.pipeline.drafts import OUTPUT_ROLE
-from quantledger.pipeline.freezing import refuse_drift
+from quantledger.pipeline.freezing import adopt_lock, refuse_drift
 from quantledger.pipeline.journal import recover
 from quantledger.pipeline.locations import Location, describe
 from quantledger.pipeline.machine import Machine
@@ -52,6 +52,7 @@ class Run:
             self.survey = survey = Survey(self.plan, self.workspace, machine)
             survey.gather_inputs()
             refuse_drift(survey)
+            adopt_lock(self.plan, self.workspace)
             self._standings = survey.assess_all()
             stale = [step for step in self.plan.protocol.steps if self._standings[step.name].causes]
             if stale or self.always:

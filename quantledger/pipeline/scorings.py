@@ -1,9 +1,43 @@
-"""Counts how often a test split has been scored, by any plan or command of this ledger."""
+"""A test split is scored only after a selection, and every scoring of it is counted."""
+
+from collections import defaultdict
+from collections.abc import Mapping
 
 from quantledger.gates.audit import Audit
+from quantledger.gates.lineage import Lineage
 from quantledger.ledger.store import Ledger
 from quantledger.schemas.artifact import Relation
-from quantledger.schemas.protocol import SELECTION_ROLE
+from quantledger.schemas.protocol import SELECTION_ROLE, Link, Step
+
+
+def bind_to_choices(
+    steps: Mapping[str, Step], lineage: Lineage, paths: Mapping[str, str]
+) -> dict[str, Step]:
+    """Make each measurement of a selected model, or on its test text, read the recorded choice."""
+
+    def subject(step: Step) -> str:
+        stage = step.name.partition("/")[0]
+        cut = steps.get(f"{stage}/windows")
+        return paths.get(cut.inputs["text"].source, stage) if cut else stage
+
+    picks = {
+        name: step.inputs["choice"].source for name, step in steps.items() if step.kind == "chosen"
+    }
+    measurements = [step for step in steps.values() if picks and step.sources(Relation.CANDIDATE)]
+    choices: dict[str, set[str]] = defaultdict(set)
+    for step in measurements:
+        line = [name for model in step.sources(Relation.CANDIDATE) for name in lineage.line(model)]
+        choices[subject(step)].update(picks[name] for name in line if name in picks)
+    dev = {link.source for choice in picks.values() for link in steps[choice].inputs.values()}
+    bound = dict(steps)
+    for step in measurements:
+        links = {
+            f"{SELECTION_ROLE}[{index}]": Link(source=choice, relation=Relation.SUBJECT)
+            for index, choice in enumerate(sorted(choices[subject(step)]))
+            if step.name not in dev
+        }
+        bound[step.name] = step.model_copy(update={"inputs": step.inputs | links})
+    return bound
 
 
 def count_scorings(audit: Audit, ledger: Ledger) -> dict[str, int]:

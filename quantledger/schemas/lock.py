@@ -31,7 +31,7 @@ class Arm(Model):
     original: str
     changes: list[str]
     """The keys in which it may differ. Each covers those below it, and may hold `*`."""
-    pins: JsonObject
+    lock: Lock
     """The original's."""
     reused: list[str]
     """The steps whose records are the original's: its whole baseline, or none of it."""

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -111,6 +112,14 @@ def test_in_git_the_commit_must_hold_the_bytes(project):
     assert lock["commit"] == git("rev-parse", "HEAD").strip()
     assert lock["committed"] == ["audit.toml", "upper.sh"]
 
+    project.write(
+        "below/audit.toml", 'stages.s = { kind = "command", argv = ["sh", "../upper.sh"] }'
+    )
+    git("add", "below")
+    git("commit", "-qm", "another")
+    project.edit("upper.sh", "echo", "echo ")
+    assert "these bytes of upper.sh" in project("freeze", "below/audit.toml", status=1).err
+
 
 ORIGINAL = """
 [inputs]
@@ -185,3 +194,51 @@ def test_an_arm_refuses_a_command_that_would_write_to_the_originals_folder(proje
         'extends = { plan = "audit.toml", changes = "stages.upper.env" }\nstages.upper.env.A = "1"',
     )
     assert "must take that path as an argument" in project("run", "arm.toml", status=2).err
+
+
+def test_renaming_a_stage_does_not_hide_that_results_were_seen(arms):
+    arms("run")
+    arms.plan(ORIGINAL.replace("stages.", "stages.new-").replace(">> runs", ">>runs"))
+    assert arms("freeze", "--reason", "x", "--json").json["history"][-1]["after_results"]
+
+
+def test_an_amendment_made_elsewhere_is_taken_over_whole(frozen, tmp_path):
+    theirs = Project(shutil.copytree(frozen.root, tmp_path / "theirs"))
+    theirs("run")
+    theirs.edit("audit.toml", "max = 10", "max = 99")
+    theirs("freeze", "--reason", "loosened")
+    for name in ("audit.toml", "audit.lock"):
+        frozen.write(name, theirs.read(name))
+    assert "after results were seen, because: loosened" in frozen("run").out
+
+
+def test_a_dry_run_and_status_name_drift(frozen):
+    frozen.edit("audit.toml", "max = 10", "max = 99")
+    for command in (["run", "--dry-run"], ["status"]):
+        assert "gates.short.max was" in frozen(*command, status=1).err
+
+
+def test_an_arm_shows_its_originals_amendments_and_keeps_its_own_baseline(arms):
+    arms.edit("audit.toml", 'OTHER = "1"', 'OTHER = "2"')
+    arms("freeze", "--reason", "second thoughts")
+    assert "amendment 1 of audit.toml" in arms("run", "arm.toml").out
+    arms("run")
+    assert "timings" not in arms("gate", "arm.toml").out
+
+
+def test_an_arm_moves_paths_inside_an_output_folder(project):
+    project.plan("""
+        [stages.s]
+        kind = "command"
+        argv = ["sh", "-c", "mkdir $0; echo $N > $1.txt", "out/a/res", "out/a/res/scores"]
+        env = { N = "1" }
+        outputs = ["out/a/res"]
+    """)
+    project("freeze")
+    project("run")
+    arm = 'extends = { plan = "audit.toml", changes = "stages.s.env" }\nstages.s.env.N = "2"'
+    project.write("arm.toml", arm)
+    project("run", "arm.toml")
+    assert [project.read(f"{out}/a/res/scores.txt") for out in ("out", "out-arm")] == ["1\n", "2\n"]
+    project.write("arm.toml", f'out = "../{project.root.name}/out"\n{arm}')
+    assert "a folder of its own" in project("run", "arm.toml", status=2).err

@@ -1,6 +1,8 @@
 """Matrices, qualifications, budgets, dry runs, parallel runs and clusters."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -257,3 +259,14 @@ def test_killing_a_worker_mid_stage_loses_and_duplicates_nothing(tmp_path, clust
     process.communicate()
     assert project.read("o") == "line\n"
     assert [record["outcome"] for record in project.records()] == ["interrupted", "succeeded"]
+
+
+def test_a_cells_name_holds_no_secret(project):
+    project.plan("""
+        [stages.s]
+        kind = "command"
+        argv = ["true", "{url}"]
+        matrix.url = ["https://bob:hunter2@127.0.0.1/", "/home/alice/m"]
+    """)
+    project("run")
+    assert not re.search("hunter2|alice", json.dumps(project.records()))

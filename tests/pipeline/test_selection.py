@@ -106,3 +106,10 @@ def test_compare_needs_no_plan(selected):
     assert 8.5 <= found["candidates"][0]["bits_per_weight"] < 9
     assert "q-Q4_0 (calibration unknown)" in selected(*command).out
     selected("verify", "compare.receipt.json", "--artifacts", ".")
+
+
+def test_any_scoring_of_the_test_text_waits_for_the_choice(project):
+    peek = '[stages.peek]\nkind="kld"\nreference="reference"\ncandidates="q"\ntext="test-text"\n'
+    project.plan(PLAN.replace("[stages.test]", peek + "[stages.test]"))
+    order = [stage["name"] for stage in project("status", "--json", status=1).json["stages"]]
+    assert order.index("best/choice") < order.index("peek/score/q-Q4_0")
