@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from markdown_it import MarkdownIt
+
 from quantledger.errors import BadInput, Refused
 from quantledger.gates.audit import Audit
 from quantledger.reports import card, markdown, overview
@@ -12,15 +14,15 @@ from quantledger.reports.text import duration, size
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.receipt import AuditPredicate
 
-_TOKEN = re.compile(
+_START = re.compile(
     r"""
-    ^[ \t]*(?P<fence>`{3,}(?=[^`\n]*$)|~{3,})
-    | <!--[ \t]*(?P<comment>/?quantledger(?=[\s:]|-->)[^\n]{0,400}?)-->
+    <!--\s*(?:/\s*)?(?i:quantledger)
     | ^\#[ ](?P<yaml>quantledger(?::\S+)?[ ]model-index|/quantledger)(?=[ \t\r]*$)
-    | (?<![`\\])(?P<ticks>`{1,4})(?!`)[^\n]{1,400}?(?<!`)(?P=ticks)(?!`)
     """,
     re.MULTILINE | re.VERBOSE,
 )
+_COMMENT = re.compile(r"<!--\s*(/?quantledger(?=[\s:]|-->)(?:(?!<!--).){0,400}?)-->", re.DOTALL)
+_STAMP = re.compile("\ue000([0-9]+)\ue001")
 _OPENING = re.compile(r"quantledger(?::(\S*))?\s*(.*)")
 _FORMAT = re.compile(r",?(\.[0-9])?[efg%]|,")
 _UNITS: dict[str, Callable[[float], str]] = {"size": size, "duration": duration}
@@ -37,16 +39,34 @@ class Slot:
     line: int
 
 
+def _in_code(text: str) -> set[str]:
+    """The offsets of markers in code. The parser gives none, so each is stamped with its own."""
+    stamped = _START.sub(lambda start: f"{start[0]}\ue000{start.start()}\ue001", text)
+    blocks = MarkdownIt().enable("table").parse(stamped.removeprefix("\ufeff"))
+    return {
+        offset
+        for block in blocks
+        for token in block.children or [block]
+        if token.type in ("fence", "code_block", "code_inline")
+        for offset in _STAMP.findall(token.content)
+    }
+
+
 def slots(text: str, where: str) -> Iterator[Slot]:
     """Markers in code are examples, and are passed over."""
-    fence, line, counted = "", 1, 0
+    examples, line, counted = _in_code(text), 1, 0
     opened: tuple[re.Match[str], int, int] | None = None
-    for token in _TOKEN.finditer(text):
-        if run := token["fence"]:
-            fence = "" if fence and run.startswith(fence) else fence or run
-        if fence or not (words := (token["comment"] or token["yaml"] or "").strip()):
+    for start in _START.finditer(text):
+        if str(start.start()) in examples:
             continue
-        line, counted = line + text.count("\n", counted, token.start()), token.start()
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        token = start if start["yaml"] else _COMMENT.match(text, start.start())
+        if token is None:
+            raise BadInput(
+                f"{where}, line {line}: this marker is neither <!-- quantledger NAME --> nor"
+                " <!-- /quantledger -->. If it is an example, put it in code."
+            )
+        words = " ".join(token[1].split())
         opening = _OPENING.fullmatch(words)
         if opening and opened:
             break

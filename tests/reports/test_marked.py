@@ -116,3 +116,25 @@ def test_check_says_when_only_line_endings_differ(done):
     report = done / "out/audit.report.md"
     report.write_bytes(report.read_bytes().replace(b"\n", b"\r\n"))
     assert "line endings" in done("report", RECEIPT, "-o", report, "--check", status=1).err
+
+
+def test_code_is_what_markdown_takes_for_code(done):
+    predicate, filled = opened(done).predicate, WORDS.replace("?", "3")
+    for example in (
+        "1. ```sh\n   pip install x\n   ```\n\n",
+        f"Open with\n\n    <!-- quantledger gates -->\n\nMy paragraph.\n\n    {END}\n\n",
+        f"```text\n```md\n{WORDS}```\n",
+        f"> ~~~\n> {WORDS}\n",
+        f"\ufeff```\n{WORDS}```\n",
+        f"A span `over\n{WORDS}two lines`.\n\n",
+    ):
+        assert fill(example + WORDS, predicate, "f") == example + filled
+
+
+def test_a_marker_is_filled_or_refused_and_never_skipped(done):
+    predicate = opened(done).predicate
+    wrapped = "It has <!-- quantledger\ncount.words -->?<!--\n/quantledger --> words."
+    assert fill(wrapped, predicate, "f") == wrapped.replace("?", "3")
+    for broken in ("quantledger verdict ->", "Quantledger verdict -->", "quantledger.verdict -->"):
+        with pytest.raises(BadInput, match="line 2: this marker is neither"):
+            fill(f"{WORDS}Is <!-- {broken}failed{END}", predicate, "f")
