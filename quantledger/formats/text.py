@@ -4,6 +4,7 @@ A single file is told apart and named by its content alone, because only its byt
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from quantledger.schemas.explain import explain
 SINGLE_FILE_DOMAIN = "text"
 _BLOCK_CHARACTERS = 1 << 16
 _LONGEST_RECORD = 1 << 26
+_JSON_RECORDS = re.compile(r'\[\s*\{\s*"|\{\s*(?=").*"(?:text|messages)"\s*:\s*["\[]', re.DOTALL)
 
 
 class Message(BaseModel):
@@ -110,12 +112,18 @@ def _holds_records(path: Path) -> bool:
         if not start:
             raise BadInput(f"{path} is empty")
         line = start + file.readline(_LONGEST_RECORD if start == "{" else 0)
+        opening = line[:_BLOCK_CHARACTERS] + file.read(_BLOCK_CHARACTERS)
     try:
         _parse_record(line, f"{path}, first record")
     except BadInput:
         # The suffix never changes how a file is read, but it shows what was meant.
         if path.suffix.lower() == ".jsonl":
             raise
+        if _JSON_RECORDS.match(opening) or (start, path.suffix.lower()) == ("[", ".json"):
+            raise BadInput(
+                f"{path} is JSON, but not JSONL, and its escapes would be read as text."
+                ' Write one {"text": ...} or {"messages": [...]} on each line.'
+            ) from None
         return False
     return True
 
@@ -127,6 +135,10 @@ def _records(path: Path, domain: str) -> Iterator[Document]:
             if not line.isspace():
                 count += 1
                 record = _parse_record(line, f"{path}, line {number}")
+                if record.text and record.messages:
+                    raise BadInput(
+                        f'{path}, line {number} has both "text" and "messages". Keep one of them.'
+                    )
                 text = None if record.messages else record.text
                 yield Document(f"{domain}:{count}", domain, path, text, record.messages or None)
 

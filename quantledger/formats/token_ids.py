@@ -59,7 +59,8 @@ def read_ids(path: Path) -> Iterator[Tokens]:
     blocks = _whole_numbers(path)
     for text, ids in _scanned(blocks) if large else ((text, None) for text in blocks):
         if ids is None:
-            ids = np.array([_id(word, path) for word in _WORD.findall(text)], np.int32)
+            words = enumerate(_WORD.findall(text), total + 1)
+            ids = np.array([_id(word, number, path) for number, word in words], np.int32)
         total += len(ids)
         yield ids
     if not total:
@@ -82,12 +83,12 @@ def _scanned(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, Tokens | None]]:
             yield ahead.popleft().result()
 
 
-def _id(word: bytes, path: Path) -> int:
+def _id(word: bytes, number: int, path: Path) -> int:
     if word.isdigit() and (value := int(word.lstrip(b"0")[:11] or 0)) < 2**31:
         return value
+    # The message goes into a record, so it gives the place and never the word.
     raise BadInput(
-        f"{path} holds {word[:20].decode(errors='replace')!r}, which is not a token id. "
-        "If the file is text, name a tokenizer."
+        f"{path}: word {number:,} is not a token id. If the file is text, name a tokenizer."
     )
 
 

@@ -12,7 +12,7 @@ from quantledger.stages.overlap import ScansCalibration
 
 class DropOverlap(ScansCalibration):
     kind = "drop-overlap"
-    version = 1
+    version = 2
     suffix = ".windows"
 
     calibration: Annotated[Strings, Relation.DATA]

@@ -39,7 +39,7 @@ class ScansCalibration(MayTokenize):
 
 class Overlap(ScansCalibration):
     kind = "overlap"
-    version = 1
+    version = 2
     suffix = ".json"
 
     calibration: Annotated[str, Relation.DATA]

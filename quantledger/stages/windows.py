@@ -10,7 +10,7 @@ from quantledger.stages.measuring.settings import CutsWindows, MayTokenize
 
 class Windows(CutsWindows, MayTokenize):
     kind = "windows"
-    version = 1
+    version = 2
     suffix = ".windows"
     private = True
 
@@ -26,10 +26,10 @@ class Windows(CutsWindows, MayTokenize):
         if self.tokenizer:
             vocabulary = vocabulary_digest(job.paths[self.tokenizer])
             tokenizer = LazyTokenizer(job.paths[self.tokenizer])
-        cuts, short_documents = cut_windows(job.paths[self.text], tokenizer, self)
+        cuts, tally = cut_windows(job.paths[self.text], tokenizer, self)
         window_set = WindowSet.of(cuts, vocabulary)
         window_set.write(job.output)
-        return window_set.metrics().model_copy(update={"short_documents": short_documents})
+        return window_set.metrics().model_copy(update=vars(tally))
 
 
 KIND = Windows

@@ -59,6 +59,10 @@ def test_a_folder_has_one_domain_per_file(tmp_path):
         ("a.txt", b'{"text": "a"}\n\n{"text": ', "line 3: Invalid JSON"),
         ("a.txt", b'{"text": "a"}\n{"text": "a",}\n', "line 2: .*comma at column 14"),
         ("a.jsonl", b'[\n{"text": "a"}\n]', "one {object} on each line"),
+        ("a.txt", b'[\n {\n  "input": "a"\n }\n]', "is JSON, but not JSONL"),
+        ("a.txt", b'{\n "text": "a"\n}', "is JSON, but not JSONL"),
+        ("a.json", b'["a", "b"]', "is JSON, but not JSONL"),
+        ("a.txt", b'{"text": "a", "messages": [{"role": "user", "content": "b"}]}', "has both"),
         ("a.jsonl", b'{"content": "a"}', 'neither "text" nor "messages"'),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "content"),
         ("a.jsonl", b'{"x": ' + b"[" * 100_000, "recursion limit"),
@@ -98,10 +102,11 @@ def test_ids_survive_any_separator_and_block_boundary(
 
 
 @pytest.mark.parametrize("word", ["word", "-1", "1.5", "2147483648", str(2**64 + 5)])
-def test_what_is_not_an_id_is_named(tmp_path, monkeypatch, word):
+def test_what_is_not_an_id_is_placed_and_never_quoted(tmp_path, monkeypatch, word):
     monkeypatch.setattr(token_ids, "_SMALL_FILE_BYTES", 0)
-    with pytest.raises(BadInput, match=f"'{word}', which is not a token id"):
-        list(read_ids(write(tmp_path / "ids", f"1 2 {word} 3")))
+    monkeypatch.setattr(token_ids, "_BLOCK_BYTES", 32)
+    with pytest.raises(BadInput, match=r"ids: word 41 is not a token id\. If the file is text,"):
+        list(read_ids(write(tmp_path / "ids", "1 2 " * 20 + f"{word} 3")))
 
 
 def test_a_file_without_ids_is_refused(tmp_path):

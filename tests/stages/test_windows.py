@@ -135,6 +135,7 @@ def test_a_reply_longer_than_a_window_is_scored_once_in_parts(cut, tmp_path, tok
     [
         (None, CHAT, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", CHAT, "roles must alternate"),
+        ("{{ raise_exception(messages[0].content) }}", CHAT, "refuses it: TemplateError$"),
         ("{% if %}", CHAT, "unusable"),
         ("{{ messages[0].content }}", CHAT, "does not show each reply"),
         (CHAT_TEMPLATE, CHAT[:1], "no assistant message"),
@@ -162,7 +163,7 @@ def test_a_manifest_gives_ready_windows(cut, tmp_path):
     ("ids", "changes", "cause"),
     [
         ([1] * 4, {}, "holds 4 ids"),
-        ([9999] * 5, {}, "the id 9999"),
+        ([9999] * 5, {}, "id number 1 is beyond"),
         ([1] * 5, {"n_gen": 0}, "n_gen"),
         ([1] * 5, {"name": "absent"}, "absent.txt cannot be read"),
         ([1] * 5, {"name": "../code"}, "outside its folder"),
@@ -183,3 +184,15 @@ def test_calibration_draws_equally_on_each_file_and_never_spans_documents(tmp_pa
     assert len(calibration_windows(paths[1:], tokenizer, 8, 100)) == 12
     with pytest.raises(BadInput, match=r"records is too short.* 22 tokens.* has 21"):
         calibration_windows(paths[1:], tokenizer, 22, 1)
+
+
+def test_the_parts_of_a_long_reply_are_even(cut, tmp_path):
+    chat = [{"role": "user", "content": "q" * 64}, {"role": "assistant", "content": "a" * 192}]
+    _, cuts = cut(write(tmp_path / "chat", json.dumps({"messages": chat})), ctx=128)
+    assert [len(window.predicted) for window, _ in cuts] == [49, 48, 48, 48]
+
+
+def test_a_domain_that_a_limit_leaves_out_is_counted(cut, tmp_path):
+    for name in "abc":
+        write_ids(tmp_path / "ids" / f"{name}.txt", range(8))
+    assert cut(tmp_path / "ids", None, ctx=4, windows=2)[0].domains == {"a": 1, "b": 0, "c": 1}

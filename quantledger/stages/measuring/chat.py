@@ -41,8 +41,9 @@ class ChatFormat:
             for role in ("bos", "eos")
             if (key := f"tokenizer.ggml.{role}_token_id") in metadata
         }
+        self._source = metadata["tokenizer.chat_template"]
         try:
-            self._template = environment.from_string(metadata["tokenizer.chat_template"])
+            self._template = environment.from_string(self._source)
         except TemplateError as error:
             raise BadInput(f"The chat template of {tokenizer.path} is unusable: {error}") from error
 
@@ -65,7 +66,9 @@ class ChatFormat:
                 **self._markers,
             )
         except (TemplateError, TypeError) as error:
-            raise BadInput(f"{place}: the model's chat template refuses it: {error}") from error
+            # The message goes into a record, and one that the template builds may quote the chat.
+            cause = error if str(error) in self._source else type(error).__name__
+            raise BadInput(f"{place}: the model's chat template refuses it: {cause}") from None
 
     def _replies(self, messages: list[Message], text: str, place: str) -> Iterator[slice]:
         """The characters of each reply: what lies between the parts that stay when it is replaced.

@@ -124,6 +124,7 @@ def _listed_documents(folder: Path, tokenizer: Tokenizer | None) -> Iterator[Tok
             )
         if tokenizer is not None and tokens.max() >= tokenizer.size:
             raise BadInput(
-                f"{path} holds the id {tokens.max()}, but the model has {tokenizer.size} tokens"
+                f"{path}: id number {tokens.argmax() + 1} is beyond the model's"
+                f" {tokenizer.size} tokens"
             )
         yield TokenDocument(entry.name, entry.domain or entry.name, [tokens], prompt=entry.n_prompt)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import ceil
 from pathlib import Path
 
 from quantledger.errors import BadInput
@@ -23,10 +24,17 @@ class _Domain:
     has_chats: bool = False
 
 
+@dataclass(frozen=True)
+class Tally:
+    """What `WindowsMetrics` says, and the windows alone do not show."""
+
+    domains: dict[str, int]
+    short_documents: int
+
+
 def cut_windows(
     path: Path, tokenizer: Tokenizer | None, settings: CutsWindows
-) -> tuple[list[Cut], int]:
-    """The windows, and how many documents were too short for one."""
+) -> tuple[list[Cut], Tally]:
     enough = settings.windows if settings.spacing == "consecutive" else None
     domains: dict[str, _Domain] = {}
     for document in token_documents(path, tokenizer):
@@ -49,7 +57,8 @@ def cut_windows(
     for domain, share in zip(domains.values(), shares, strict=True):
         even = settings.spacing == "even"
         chosen += evenly_spaced(domain.cuts, share) if even else domain.cuts[:share]
-    return chosen, sum(domain.short_documents for domain in domains.values())
+    counts = dict(zip(domains, shares, strict=True))
+    return chosen, Tally(counts, sum(domain.short_documents for domain in domains.values()))
 
 
 def _cut(
@@ -95,9 +104,16 @@ def _turn_spans(turns: list[range], settings: CutsWindows) -> Iterator[tuple[int
             continue
         first = turn.start
         while first < turn.stop:
-            end = min(turn.stop, first + settings.ctx - min(max(settings.prompt, 1), first))
+            end = first + _part_length(first, turn.stop, settings.ctx, max(settings.prompt, 1))
             yield max(end - settings.ctx, 0), first, end
             first = end
+
+
+def _part_length(first: int, stop: int, ctx: int, prompt: int) -> int:
+    """The fewest parts, and even ones: a stub of a token or two would overlap any other chat."""
+    left, room, later_room = stop - first, ctx - min(prompt, first), ctx - prompt
+    later_parts = max(ceil((left - room) / later_room), 0)
+    return max(ceil(left / (later_parts + 1)), left - later_parts * later_room)
 
 
 def _too_short(place: str, domain: _Domain, settings: CutsWindows) -> BadInput:
