@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from quantledger.cli import records, terminal
-from quantledger.gates.disjoint import OVERLAP_KIND
+from quantledger.gates.audit import Audit
+from quantledger.gates.disjoint import OVERLAP_KIND, UNKNOWN_CALIBRATION
 from quantledger.gates.equivalence import EQUIVALENT_KIND
 from quantledger.gates.figures import dig
 from quantledger.ledger.rows import mentioned
@@ -41,6 +42,8 @@ class Story:
     lineage: list[Descent]
     """Empty if no record mentions the file."""
     measured: list[Measurement]
+    calibration_unknown: bool = False
+    """As a receipt's plan declares it."""
 
     @property
     def not_measured(self) -> list[str]:
@@ -58,7 +61,12 @@ class Story:
             {key: value for key, value in vars(each).items() if key != "entry"} | _cited(each.entry)
             for each in self.measured
         ]
-        return {"lineage": lineage, "measured": measured, "not_measured": self.not_measured}
+        return {
+            "lineage": lineage,
+            "measured": measured,
+            "not_measured": self.not_measured,
+            "calibration_unknown": self.calibration_unknown,
+        }
 
     def show(self) -> None:
         if not self.lineage:
@@ -85,6 +93,8 @@ class Story:
                     f"Record {each.entry.label} was scored on text that overlaps the calibration"
                     f" text {', '.join(each.overlaps)}.",
                 )
+        if self.calibration_unknown:
+            terminal.mark("unchecked", f"Overlap cannot be ruled out: {UNKNOWN_CALIBRATION}.")
         if self.not_measured:
             terminal.say(f"Not measured: {', '.join(self.not_measured)}.")
         return None
@@ -112,18 +122,35 @@ class _ReceiptLedger(Ledger):
 def find_story(model: Path, receipt: Path | None, workspace: Path | None) -> Story | None:
     """None if there is no ledger to ask. A receipt must be about the file."""
     with records.existing(workspace) if workspace else Workspace.open(None, Path.cwd()) as opened:
-        source = str(receipt or "the ledger")
+        source, audit = str(receipt or "the ledger"), None
         if receipt:
             from quantledger.pipeline.verify import sound_receipt
 
             opened.ledger.close()
-            opened.ledger = _ReceiptLedger(sound_receipt(receipt).predicate)
+            predicate = sound_receipt(receipt).predicate
+            opened.ledger, audit = _ReceiptLedger(predicate), Audit.of_receipt(predicate)
         elif not opened.exists:
             return None
         elif not _is_mentioned(model, opened):
             return Story(source, [], [])
         lineage, _ = story(model, opened)
-        return Story(source, lineage, list(_measured(lineage, opened.ledger)))
+        calibration, unknown = _calibration(lineage, audit)
+        return Story(source, lineage, list(_measured(lineage, calibration, opened.ledger)), unknown)
+
+
+def _calibration(lineage: list[Descent], audit: Audit | None) -> tuple[set[str] | None, bool]:
+    """The digests of all that it may be calibrated on, or None; and if some is declared unknown."""
+    digests = {line.artifact.sha256 for line in lineage}
+    if audit is None:
+        return digests if lineage[0].made_by else None, False
+    files = audit.artifacts
+    names = [name for name in files if files[name].sha256 == lineage[0].artifact.sha256]
+    texts = {text for name in names for text in audit.lineage.calibration(name)}
+    unknown = any(map(audit.lineage.unknown, names))
+    silent = not names or any(audit.lineage.undeclared(name, None) for name in names)
+    if unknown or (silent and lineage[0].made_by is None):
+        return None, unknown
+    return digests | {files[text].sha256 for text in texts if text in files}, False
 
 
 def _is_mentioned(model: Path, workspace: Workspace) -> bool:
@@ -154,10 +181,11 @@ def _overlapped(record: Record, ledger: Ledger) -> Iterator[Input]:
                     yield check.inputs["calibration"]
 
 
-def _measured(lineage: list[Descent], ledger: Ledger) -> Iterator[Measurement]:
+def _measured(
+    lineage: list[Descent], calibration: set[str] | None, ledger: Ledger
+) -> Iterator[Measurement]:
     """The newest record of each piece of work on these bytes, or on an equivalent file."""
     files: list[tuple[str, str | None]] = [(lineage[0].artifact.sha256, None)]
-    ancestors = {line.artifact.sha256 for line in lineage}
     keys = set()
     for sha256, taken_on in files:
         for entry in ledger.mentioning(sha256, produced=False):
@@ -172,9 +200,15 @@ def _measured(lineage: list[Descent], ledger: Ledger) -> Iterator[Measurement]:
             keys.add(record.key)
             if record.kind != EQUIVALENT_KIND:
                 against = _reference(record, ledger)
-                # The lineage of an equivalent file is not at hand, so any overlap is shown.
+                # With no lineage at hand, as for an equivalent file, any overlap is shown.
                 texts = _overlapped(record, ledger)
-                overlaps = sorted({t.path for t in texts if taken_on or t.sha256 in ancestors})
+                overlaps = sorted(
+                    {
+                        t.path
+                        for t in texts
+                        if taken_on or calibration is None or t.sha256 in calibration
+                    }
+                )
                 yield Measurement(*_figures(record, roles[0]), against, overlaps, entry, taken_on)
             elif (twin := record.inputs.get("measured")) and twin.sha256 not in dict(files):
                 files.append((twin.sha256, twin.path))

@@ -104,6 +104,7 @@ def figures(audit: Audit, *, in_full: bool = False) -> None:
         table(results.pairs_table(audit, found))
         if in_full:
             table(results.domains_table(audit, found))
+            table(results.details_table(audit, found))
         say(results.scope(found))
         say()
     for _, tables, notes in speed.tables(audit):

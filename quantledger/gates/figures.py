@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from quantledger.gates import speed
-from quantledger.gates.audit import Audit, Finding, NoEvidence, typed
+from quantledger.gates.audit import Audit, Finding, NoEvidence
 from quantledger.gates.binding import SUMMARY_KIND
+from quantledger.gates.divergence import Divergence, divergence
 from quantledger.gates.evidence import imported_labels
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.gates import (
@@ -16,6 +17,7 @@ from quantledger.schemas.gates import (
 )
 from quantledger.schemas.metrics import (
     HIGHER_IS_BETTER,
+    POOLS,
     Comparison,
     Figures,
     Interval,
@@ -26,6 +28,10 @@ from quantledger.schemas.metrics import (
 _SELECTORS = {
     SUMMARY_KIND: ("candidate", "domain"),
     speed.SWEEP_KIND: ("candidate", "level", "prompt_tokens"),
+}
+_NO_POOL = {
+    "clean": "its calibration is unknown, or no window was checked and found clean",
+    "domain_mean": "its engine gives no figures by domain",
 }
 _NO_INTERVAL = "has no interval to judge it by: there are too few windows, or it never has one."
 
@@ -84,7 +90,7 @@ def _readings(
             value = _number(dig(used, path), f"{step}.{path}", used["usage"] or ())
             exact.append((f"{step}.{path} is {value:.10g}", value))
     elif record.kind == SUMMARY_KIND:
-        yield from _sampled(typed(KldMetrics, record.metrics, stage), gate, path)
+        yield from _sampled(divergence(audit, stage), gate, path)
     elif record.kind == speed.SWEEP_KIND:
         selected = gate.model_dump(include=set(takes))
         exact = speed.readings(record.metrics, path, stage=stage, **selected)
@@ -107,11 +113,17 @@ def _sampled(found: KldMetrics, gate: ThresholdGate, path: str) -> Iterator[tupl
     if not candidates:
         hint = suggest(gate.candidate or "", [each.name for each in found.candidates])
         raise NoEvidence(f'{gate.metric} has no candidate "{gate.candidate}".{hint}')
+    pool, _, rest = path.partition(".")
+    pool, path = (pool, rest) if pool in POOLS else ("", path)
+    if pool and gate.domain:
+        raise NoEvidence(f"{gate.metric} has no `domain` to select.")
     for candidate in candidates:
         figures: Figures | None = candidate.domains.get(gate.domain) if gate.domain else candidate
         if figures is None:
             hint = suggest(gate.domain or "", candidate.domains)
             raise NoEvidence(f'{gate.metric} has no domain "{gate.domain}".{hint}')
+        if pool and (figures := getattr(candidate, pool)) is None:
+            raise NoEvidence(f'"{candidate.name}" has no {gate.metric}: {_NO_POOL[pool]}.')
         values = figures.model_dump(exclude={"name", "domains", "per_window", "intervals"})
         value = _number(values.get(path), gate.metric, values)
         name = f'{gate.metric} of "{candidate.name}"' + (
@@ -127,7 +139,7 @@ def _sampled(found: KldMetrics, gate: ThresholdGate, path: str) -> Iterator[tupl
 
 def improves(audit: Audit, gate: ImprovesGate) -> Finding:
     finding = Finding()
-    pair, metric = _pair(audit, gate)
+    _, pair, metric = _pair(audit, gate)
     comparison = pair.metrics[metric]
     worst, statement = _worst_loss(comparison, gate, metric, "")
     side = "above" if metric in HIGHER_IS_BETTER else "below"
@@ -145,23 +157,25 @@ def improves(audit: Audit, gate: ImprovesGate) -> Finding:
 
 def no_regression(audit: Audit, gate: NoRegressionGate) -> Finding:
     finding = Finding()
-    pair, metric = _pair(audit, gate)
+    found, pair, metric = _pair(audit, gate)
+    if found.empty_domains:
+        finding.faults.append(f"{found.no_windows_in()}, so a regression there would not show.")
     for domain, comparisons in sorted(pair.domains.items()):
         worst, statement = _worst_loss(comparisons.get(metric), gate, metric, f" in {domain}")
         finding.expect(worst <= gate.margin, f"{statement}; it may be worse by {gate.margin:g}.")
     return finding
 
 
-def _pair(audit: Audit, gate: PairedGate) -> tuple[Pair, str]:
+def _pair(audit: Audit, gate: PairedGate) -> tuple[Divergence, Pair, str]:
     stage, metric = split_metric(gate.metric, audit.steps)
-    found = typed(KldMetrics, audit.fresh_record(stage).metrics, stage)
+    found = divergence(audit, stage)
     if found.measured_by:
         raise NoEvidence(f"{found.measured_by} gives no paired interval to judge {gate.metric} by.")
     for pair in found.pairs:
         if (pair.candidate, pair.baseline) == (gate.candidate, gate.baseline):
             if metric not in pair.metrics:
                 raise NoEvidence(f"{gate.metric} is not compared.{suggest(metric, pair.metrics)}")
-            return pair, metric
+            return found, pair, metric
     raise NoEvidence(f'"{stage}" does not compare "{gate.candidate}" with "{gate.baseline}".')
 
 

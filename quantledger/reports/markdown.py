@@ -51,6 +51,7 @@ def parts(predicate: AuditPredicate) -> dict[str, str]:
             table(results.candidates_table(audit, divergence)),
             table(results.pairs_table(audit, divergence)),
             table(results.domains_table(audit, divergence)),
+            table(results.details_table(audit, divergence)),
             table(results.tail_table(audit, divergence)),
             escape(f"{results.scope(divergence)} From record {audit.entries[name].label}."),
         )

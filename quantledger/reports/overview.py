@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from quantledger.gates.audit import Audit
 from quantledger.gates.evidence import EVIDENCE_KIND, IMPORTED
-from quantledger.reports.results import fresh_entries
+from quantledger.reports.results import OVERLAPS, divergences, fresh_entries, left_out
 from quantledger.reports.text import Table, duration, size
 from quantledger.schemas.gates import Check, Label, Verdict, all_accepted
 from quantledger.schemas.receipt import AuditPredicate
@@ -27,6 +27,11 @@ def outcome(verdicts: Sequence[Verdict]) -> str:
 def caveats(audit: Audit, verdicts: Sequence[Verdict]) -> list[Caveat]:
     """What every format must show before any figure."""
     found = [
+        Caveat("Failed", f"the audit did not pass the gate {verdict.gate}.")
+        for verdict in verdicts
+        if verdict.outcome == "failed"
+    ]
+    found += [
         Caveat("Overridden", f"the gate {verdict.gate} failed. {verdict.override}")
         for verdict in verdicts
         if verdict.override
@@ -37,6 +42,10 @@ def caveats(audit: Audit, verdicts: Sequence[Verdict]) -> list[Caveat]:
     labels += [
         Label(subject=n, text=IMPORTED) for n, e in entries if e.record.kind == EVIDENCE_KIND
     ]
+    for stage, measured in divergences(audit):
+        labels += [Label(subject=stage, text=text) for text in left_out(measured)]
+        overlapping = [model for model, windows in measured.overlapping.items() if windows]
+        labels += [Label(subject=f"{model} in {stage}", text=OVERLAPS) for model in overlapping]
     found += [Caveat("Note", f"{each.subject}: {each.text.rstrip('.')}.") for each in labels]
     if stale := [name for name, causes in audit.causes.items() if causes]:
         found.append(Caveat("Stale", f"no figure is shown for {', '.join(stale)}."))

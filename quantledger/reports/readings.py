@@ -1,18 +1,20 @@
 """Every figure of an audit under a name of its own, for markers, exports and comparisons."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantledger.gates.audit import Audit
+from quantledger.gates.audit import Audit, NoEvidence
 from quantledger.gates.disjoint import UNKNOWN_CALIBRATION
+from quantledger.gates.divergence import Divergence, overlapping
 from quantledger.gates.evidence import EVIDENCE_KIND, IMPORTED
 from quantledger.gates.freshness import flatten
 from quantledger.gates.speed import UNBOUND
 from quantledger.reports import results
 from quantledger.reports.text import Table, figure
 from quantledger.schemas.artifact import Relation
-from quantledger.schemas.metrics import Comparison, Figures, Interval, KldMetrics
+from quantledger.schemas.metrics import POOLS, Comparison, Figures, Interval, KldMetrics
 from quantledger.schemas.speed import Speeds, SweepMetrics
 
 _SOURCES = {
@@ -51,7 +53,8 @@ class Reading:
 
     @property
     def name(self) -> str:
-        return ".".join(filter(None, [self.stage, self.subject, self.domain, self.metric]))
+        domain = f"domains.{self.domain}" if self.domain in POOLS else self.domain
+        return ".".join(filter(None, [self.stage, self.subject, domain, self.metric]))
 
     def shown(self, form: str | None = None) -> str:
         if self.value is None:
@@ -69,8 +72,12 @@ def readings(audit: Audit) -> Iterator[Reading]:
     for stage in results.fresh_entries(audit):
         if stage in divergences:
             found = divergences[stage]
+            tainted = _overlapping_domains(found)
             for each in _of_divergence(stage, found):
                 labels = _unknown(audit, [each.model, each.baseline]) + results.whose(found)
+                places = {(results.model_of(n), each.domain) for n in (each.model, each.baseline)}
+                if places & tainted and not each.metric.startswith("clean."):
+                    labels.append(results.OVERLAPS)
                 headline = each.metric in _HEADLINE and not each.domain
                 headline &= each.baseline in ("", found.candidates[0].name)
                 yield replace(each, labels=tuple(labels), headline=headline)
@@ -85,7 +92,10 @@ def of_record(audit: Audit, stage: str) -> Iterator[Reading]:
     step, record = audit.steps[stage], audit.entries[stage].record
     labels = [IMPORTED] if record.kind == EVIDENCE_KIND else []
     if step.sources(Relation.WINDOWS):
-        labels += _unknown(audit, step.sources(Relation.CANDIDATE))
+        models = step.sources(Relation.CANDIDATE)
+        labels += _unknown(audit, models)
+        with suppress(NoEvidence):
+            labels += [results.OVERLAPS] * any(overlapping(audit, step, each) for each in models)
     for metric, value in _numbers(record.metrics, void=record.kind in _SOURCES):
         yield Reading(stage, metric, value, labels=tuple(labels))
 
@@ -101,27 +111,40 @@ def _unknown(audit: Audit, models: list[str]) -> list[str]:
     return [UNKNOWN_CALIBRATION] if unknown else []
 
 
+def _overlapping_domains(found: Divergence) -> set[tuple[str, str]]:
+    """Each model with each domain in which it has an overlap, and with "" for the whole text."""
+    domains = {w.name: w.domain for each in found.candidates[:1] for w in each.per_window}
+    return {
+        (model, domain)
+        for model, windows in found.overlapping.items()
+        for window in windows
+        for domain in ("", domains.get(window, ""))
+    }
+
+
 def _of_divergence(stage: str, found: KldMetrics) -> Iterator[Reading]:
     for each in found.candidates:
         parts: list[tuple[str, Figures]] = [("", each), *sorted(each.domains.items())]
         for domain, part in parts:
             for metric, value in _numbers(part.model_dump(exclude=_NESTED)):
                 pool, _, last = metric.rpartition(".")
-                holder = getattr(part, pool) if pool in ("clean", "domain_mean") else part
+                holder = getattr(part, pool) if pool in POOLS else part
                 yield Reading(
                     stage, metric, value, holder.intervals.get(last), each.name, "", domain
                 )
     for pair in found.pairs:
-        for domain, comparisons in [("", pair.metrics), *sorted(pair.domains.items())]:
+        groups = [("", "", pair.metrics), *(("", f"{p}.", getattr(pair, p)) for p in POOLS)]
+        groups += [(domain, "", pair.domains[domain]) for domain in sorted(pair.domains)]
+        for domain, pool, comparisons in groups:
             for metric, comparison in sorted(comparisons.items()):
                 for name, value, interval in _of_comparison(metric, comparison):
                     yield Reading(
-                        stage, name, value, interval, pair.candidate, pair.baseline, domain
+                        stage, pool + name, value, interval, pair.candidate, pair.baseline, domain
                     )
 
 
 _NESTED: dict[str, Any] = dict.fromkeys(("domains", "per_window", "intervals"), True) | {
-    pool: {"intervals"} for pool in ("clean", "domain_mean")
+    pool: {"intervals"} for pool in POOLS
 }
 
 

@@ -6,14 +6,18 @@ from contextlib import suppress
 from quantledger.gates.audit import Audit, Metrics, NoEvidence, typed
 from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.disjoint import UNKNOWN_CALIBRATION
+from quantledger.gates.divergence import Divergence, divergence
+from quantledger.gates.divergence import model_of as model_of
 from quantledger.gates.equivalence import EQUIVALENT_KIND
 from quantledger.gates.speed import SWEEP_KIND
 from quantledger.reports.frontier import frontier
 from quantledger.reports.text import Table, figure, size
 from quantledger.schemas.artifact import Relation
-from quantledger.schemas.metrics import CandidateFigures, KldMetrics, Pair
+from quantledger.schemas.metrics import CandidateFigures, Figures, KldMetrics, Pair
 from quantledger.schemas.record import Entry
 from quantledger.schemas.speed import SweepMetrics
+
+OVERLAPS = "text overlaps calibration"
 
 
 def fresh_entries(audit: Audit) -> dict[str, Entry]:
@@ -28,8 +32,11 @@ def fresh_metrics(audit: Audit, kind: str, model: type[Metrics]) -> Iterator[tup
                 yield name, typed(model, entry.record.metrics, name)
 
 
-def divergences(audit: Audit) -> Iterator[tuple[str, KldMetrics]]:
-    return fresh_metrics(audit, SUMMARY_KIND, KldMetrics)
+def divergences(audit: Audit) -> Iterator[tuple[str, Divergence]]:
+    for name, entry in fresh_entries(audit).items():
+        if entry.record.kind == SUMMARY_KIND:
+            with suppress(NoEvidence):
+                yield name, divergence(audit, name)
 
 
 def sweeps(audit: Audit) -> Iterator[tuple[str, SweepMetrics]]:
@@ -67,21 +74,21 @@ def worth_their_size(audit: Audit, found: KldMetrics) -> list[CandidateFigures]:
     return [by_name[name] for name in frontier(points)]
 
 
-def model_of(candidate: str) -> str:
-    """A candidate that was scored with other engine settings is called `model@label`."""
-    return candidate.partition("@")[0]
-
-
 def labelled(audit: Audit, candidate: str) -> str:
     unknown = audit.lineage.unknown(model_of(candidate))
     return f"{candidate} ({UNKNOWN_CALIBRATION})" if unknown else candidate
 
 
-def candidates_table(audit: Audit, found: KldMetrics) -> Table:
+def _named(audit: Audit, found: Divergence, candidate: str) -> str:
+    overlaps = found.overlapping.get(model_of(candidate))
+    return labelled(audit, candidate) + (f" ({OVERLAPS})" if overlaps else "")
+
+
+def candidates_table(audit: Audit, found: Divergence) -> Table:
     known = sizes(audit, found)
     rows = [
         [
-            labelled(audit, each.name),
+            _named(audit, found, each.name),
             size(known[each.name]) if each.name in known else "-",
             figure(each.mean_kld, each.intervals.get("mean_kld")),
             figure(each.perplexity),
@@ -93,13 +100,13 @@ def candidates_table(audit: Audit, found: KldMetrics) -> Table:
     return Table(["Model", "Size", divergence, "Perplexity", "Same top token"], rows)
 
 
-def pairs_table(audit: Audit, found: KldMetrics) -> Table:
+def pairs_table(audit: Audit, found: Divergence) -> Table:
     rows = []
     for pair in against_first(found):
         kld = pair.metrics["mean_kld"]
         rows.append(
             [
-                f"{labelled(audit, pair.candidate)} against {labelled(audit, pair.baseline)}",
+                " against ".join(_named(audit, found, n) for n in (pair.candidate, pair.baseline)),
                 figure(kld.ratio, kld.ratio_interval, ".3g"),
                 figure(kld.difference, kld.difference_interval, ".3g"),
                 f"{kld.windows_won} of {kld.windows}",
@@ -135,6 +142,37 @@ def domains_table(audit: Audit, found: KldMetrics) -> Table:
     return Table(["Mean KLD by domain", *domains], rows if len(domains) > 1 else [])
 
 
+def details_table(audit: Audit, found: KldMetrics) -> Table:
+    def sampled(part: Figures | None, metric: str, form: str = ".4g") -> str:
+        return figure(getattr(part, metric), part.intervals.get(metric), form) if part else "-"
+
+    columns = [
+        {
+            "Mean KLD of clean windows": sampled(each.clean, "mean_kld"),
+            "Clean windows": f"{each.clean.windows} of {each.windows}" if each.clean else "-",
+            "Mean KLD, domains weighted equally": sampled(each.domain_mean, "mean_kld"),
+            "Reference's top token in the top five": sampled(each, "top5_agreement", ".1%"),
+            "Perplexity ratio": sampled(each, "perplexity_ratio"),
+            "True token's probability, mean change": sampled(each, "mean_delta_p", "+.3g"),
+            "True token's probability, RMS change": sampled(each, "rms_delta_p", ".3g"),
+            "Best temperature": figure(
+                each.confidence.best_temperature if each.confidence else None, form=".3g"
+            ),
+        }
+        for each in found.candidates
+    ]
+    rows = [[name, *(each[name] for each in columns)] for first in columns[:1] for name in first]
+    header = ["Details", *(labelled(audit, each.name) for each in found.candidates)]
+    return Table(header, [row for row in rows if set(row[1:]) != {"-"}])
+
+
+def left_out(found: Divergence) -> list[str]:
+    dropped = f"Windows dropped because they overlap calibration data: {found.dropped}."
+    return [dropped] * bool(found.dropped) + [f"{found.no_windows_in()}."] * bool(
+        found.empty_domains
+    )
+
+
 def scope(found: KldMetrics) -> str:
     if not found.candidates:
         return ""
@@ -142,6 +180,8 @@ def scope(found: KldMetrics) -> str:
     sentences = [
         f"KL(reference ‖ model) in nats, over {first.tokens:,} tokens in {first.windows} windows."
     ]
+    if isinstance(found, Divergence):
+        sentences += left_out(found)
     if found.measured_by:
         sentences.append(f"These are {found.measured_by}'s own figures.")
     if first.reference_perplexity is not None:

@@ -7,6 +7,8 @@ from quantledger.schemas.base import Model
 LOWER_IS_BETTER = ("mean_kld", "perplexity", "perplexity_ratio", "rms_delta_p")
 HIGHER_IS_BETTER = ("top1_agreement", "top5_agreement")
 """With `LOWER_IS_BETTER`, the metrics on which candidates are compared."""
+POOLS = ("domain_mean", "clean")
+"""The fields of a candidate and of a pair that hold the same figures, pooled another way."""
 
 
 class Interval(Model):
@@ -130,7 +132,7 @@ class WindowsMetrics(Model):
     tokens: int
     scored_tokens: int
     domains: dict[str, int]
-    """How many windows each has."""
+    """How many windows each has: 0 if a limit on windows left it none."""
     short_documents: int = 0
     """Of those that were read, how many gave no window."""
     dropped: list[str] = []

@@ -119,6 +119,7 @@ def _sections(audit: Audit) -> Iterator[Section]:
     for stage, found in divergences:
         plots, of = DivergencePlots(audit, found), f": {stage}" if len(divergences) > 1 else ""
         tables = [results.candidates_table(audit, found), results.domains_table(audit, found)]
+        tables.append(results.details_table(audit, found))
         yield Section(f"Divergence{of}", [stage], results.scope(found), tables, [*plots.overall()])
         tables = [results.pairs_table(audit, found)]
         yield Section(f"Paired results{of}", [stage], "", tables, [*plots.paired()])
