@@ -11,6 +11,7 @@ from quantledger.cli.single import Done
 from quantledger.formats.gguf_header import read_tensors
 from quantledger.gates.audit import typed
 from quantledger.gates.disjoint import OVERLAP_KIND, UNKNOWN_CALIBRATION, describe
+from quantledger.gates.divergence import divergence
 from quantledger.gates.judge import judge
 from quantledger.pipeline.audits import Judged, write_receipt
 from quantledger.pipeline.single import SinglePlan
@@ -74,7 +75,7 @@ def show_comparison(done: Done, plan: SinglePlan, receipt: Path, as_json: bool) 
     if as_json:
         terminal.emit(document | {"frontier": best, "disjoint": verdict, "receipt": receipt})
     else:
-        found = typed(KldMetrics, done.audit.fresh_record(done.name).metrics, done.name)
+        found = divergence(done.audit, done.name)
         rows = [
             [
                 results.labelled(done.audit, each.name),
@@ -96,7 +97,9 @@ def show_comparison(done: Done, plan: SinglePlan, receipt: Path, as_json: bool) 
 
 
 def _document(done: Done, plan: SinglePlan) -> dict[str, Any]:
-    document = done.document()
+    # Not the record's own, which has a clean subset even where the calibration is unknown.
+    found = divergence(done.audit, done.name).model_dump(mode="json", exclude={"overlapping"})
+    document = done.document() | found
     document["candidates"] = [
         each
         | {

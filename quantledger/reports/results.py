@@ -173,15 +173,14 @@ def left_out(found: Divergence) -> list[str]:
     )
 
 
-def scope(found: KldMetrics) -> str:
+def scope(found: Divergence) -> str:
     if not found.candidates:
         return ""
     first = found.candidates[0]
     sentences = [
         f"KL(reference ‖ model) in nats, over {first.tokens:,} tokens in {first.windows} windows."
     ]
-    if isinstance(found, Divergence):
-        sentences += left_out(found)
+    sentences += left_out(found)
     if found.measured_by:
         sentences.append(f"These are {found.measured_by}'s own figures.")
     if first.reference_perplexity is not None:

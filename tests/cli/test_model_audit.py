@@ -158,6 +158,7 @@ def test_a_command_that_makes_a_model_must_declare_its_calibration(audit):
         + '[stages.mine]\nkind="command"\nargv=["true"]\nedits={"m.gguf"="q4"}\n'
     )
     audit.edit("audit.toml", '["q4", "healed"]', '["mine"]')
+    audit.edit("audit.toml", '["healed"]', '["mine"]')
     audit("run", status=1)
     assert 'does not say what "mine"' in why_failed(audit, "disjoint")
     audit.plan(audit.read("audit.toml") + "calibration = []")

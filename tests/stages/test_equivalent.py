@@ -64,7 +64,7 @@ def test_shards_that_the_record_would_not_name_are_refused(project):
     first = split(write_tiny_model(project / "m.gguf"), project / "upload")
     project.plan(PLAN.format(upload=first.name, side=[]))
     project.edit("audit.toml", f'"{first.name}"', f'{{ path = "{first.name}", shards = false }}')
-    assert "cannot be given with `shards = false`" in project("run", status=2).text
+    assert "would be read without being hashed" in project("run", status=2).text
 
 
 def test_a_side_file_is_part_of_the_model(project):
