@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import signal
 import sys
 from itertools import takewhile
@@ -103,6 +104,8 @@ def invoke(arguments: list[str]) -> int:
 def main() -> NoReturn:
     # Imports make many objects and no garbage, so the collector would only slow start-up.
     gc.set_threshold(100_000)
+    # We use no pydantic plugins, and looking for them takes another tenth.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)

@@ -17,7 +17,6 @@ from quantledger.pipeline.journal import recover
 from quantledger.pipeline.loading import load_plan
 from quantledger.pipeline.machine import Machine
 from quantledger.pipeline.plan import Plan
-from quantledger.pipeline.reporting import is_report, write_report
 from quantledger.pipeline.runner import Run
 from quantledger.pipeline.survey import Standing, Survey
 from quantledger.pipeline.workspace import Workspace
@@ -113,6 +112,8 @@ def write_receipt(
 
 def run_audit(run: Run, name: str) -> Finished:
     """`name` is the plan's, and starts the names of the receipt and the report."""
+    from quantledger.pipeline.reporting import is_report, write_report
+
     receipt, report = (run.plan.out / f"{name}.{end}" for end in ("receipt.json", "report.md"))
     receipts.require_ours(report, is_report)
     with closing(run.machine()) as machine:

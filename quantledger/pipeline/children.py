@@ -85,7 +85,11 @@ def run_command(command: Command, inputs: Mapping[str, Location], launch: Launch
             printed[stream] += data
             del printed[stream][:-SEARCHED_BYTES]
 
-    watched = launch.watch(command.argv, {**os.environ, **command.env}, on_output)
+    # The command line sets this one for its own start-up, and not for the user's programs.
+    ambient = {
+        name: text for name, text in os.environ.items() if name != "PYDANTIC_DISABLE_PLUGINS"
+    }
+    watched = launch.watch(command.argv, ambient | command.env, on_output)
     if failure := _failure(watched):
         return Ending(watched, {}, failure)
     metrics = command.read_metrics(*(data.decode(errors="replace") for data in printed.values()))

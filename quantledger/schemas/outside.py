@@ -3,32 +3,19 @@
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Strings
 from quantledger.schemas.engine import EngineSettings
 from quantledger.schemas.explain import suggest
-from quantledger.schemas.program import Argument, Program, VariableName
+from quantledger.schemas.program import Argument, MetricSource, Program, VariableName
 from quantledger.schemas.protocol import Link
 
-JSON_PATH = "$."
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PLACEHOLDERS = ("model", "tokens", "logits", "ctx", "n_prompt", "n_gen", "threads")
 _LLAMA_CPP_PREFIXES = ("LLAMA_ARG_", "GGML_")
 _Preset = Literal["strata", "llama-perplexity"]
-
-
-def _pattern_or_json_path(source: str) -> str:
-    try:
-        if not source.startswith(JSON_PATH) and re.compile(source).groups != 1:
-            raise ValueError("give a pattern with one (group), or a JSON path such as $.loss")
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}") from None
-    return source
-
-
-MetricSource = Annotated[str, AfterValidator(_pattern_or_json_path)]
 
 
 class Outside(Model, coerce_numbers_to_str=True):

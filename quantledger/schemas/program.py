@@ -1,15 +1,30 @@
 """An outside program that a stage runs."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from typing import Annotated
 
-from pydantic import Field, StringConstraints
+from pydantic import AfterValidator, Field, StringConstraints
 
 from quantledger.schemas.base import Model
 
 Argument = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 VariableName = Annotated[str, StringConstraints(pattern=r"^[^\x00=]+$")]
+JSON_PATH = "$."
+
+
+def _pattern_or_json_path(source: str) -> str:
+    try:
+        if not source.startswith(JSON_PATH) and re.compile(source).groups != 1:
+            raise ValueError("give a pattern with one (group), or a JSON path such as $.loss")
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return source
+
+
+MetricSource = Annotated[str, AfterValidator(_pattern_or_json_path)]
+"""Where a figure stands in what a program prints."""
 
 
 class Program(Model):

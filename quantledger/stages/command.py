@@ -6,8 +6,7 @@ from pydantic import Field
 
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject, Strings
-from quantledger.schemas.outside import MetricSource
-from quantledger.schemas.program import Argument, Program, VariableName
+from quantledger.schemas.program import Argument, MetricSource, Program, VariableName
 from quantledger.stages.base import Stage
 from quantledger.stages.outside.printed import read_figures
 

@@ -38,6 +38,8 @@ def thread_settings(threads: int) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": str(threads),
         "OPENBLAS_THREAD_TIMEOUT": "4",
         "OMP_WAIT_POLICY": "passive",
+        # But the engine's threads meet after every operation, and sleeping there costs a tenth.
+        "GOMP_SPINCOUNT": "20000",
     }
 
 

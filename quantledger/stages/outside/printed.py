@@ -8,7 +8,7 @@ from contextlib import suppress
 from quantledger.errors import BadInput
 from quantledger.formats.strict_json import parse_json
 from quantledger.gates.figures import dig
-from quantledger.schemas.outside import JSON_PATH
+from quantledger.schemas.program import JSON_PATH
 
 SEARCHED_BYTES = 16 * 2**20
 """Of the end of each stream."""
