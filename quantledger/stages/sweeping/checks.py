@@ -57,17 +57,18 @@ def judge_replay(suspect: Stream, replay: Stream, counter: Counter | None) -> Re
     text = "".join(replay.texts)
     same = text == "".join(suspect.texts)
     if replay.pieces and not replay.fault and (same or unexplained(replay, counter)):
-        # Servers list no token that ends inside a character.
-        needed = _least((suspect if same else replay).tokens) - (len(text.encode()) - len(text))
+        needed = _least((suspect if same else replay).tokens)
+        # Servers list no token that ends inside a character. That excuses a gap, and proves none.
+        excused = len(text.encode()) - len(text)
         unsent = sum(
             not piece or bool(_SPECIAL.fullmatch(piece) and piece not in text)
             for piece in replay.pieces
         )
-        if len(replay.pieces) < needed:
+        if len(replay.pieces) + excused < needed:
             return "over-counted"
-        if len(replay.pieces) - unsent < needed:
+        if len(replay.pieces) - unsent + excused < needed:
             return "hidden"
-        if not _impossible(suspect):
+        if len(replay.pieces) - unsent >= needed and not _impossible(suspect):
             return "honest"
     return "over-counted" if _impossible(suspect) else "unproven"
 

@@ -82,7 +82,7 @@ def test_one_event_for_each_token_is_no_suspect_however_the_text_tokenizes():
 
 def test_tokens_that_end_inside_a_character_are_not_over_counted():
     three_to_a_character = Stream(["語"] * 10, tokens=30, pieces=["\ufffd"] * 10)
-    assert checks.judge_replay(three_to_a_character, three_to_a_character, None) == "honest"
+    assert checks.judge_replay(three_to_a_character, three_to_a_character, None) == "unproven"
 
 
 def test_a_server_that_counts_truly_only_when_watched_is_caught():

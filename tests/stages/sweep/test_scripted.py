@@ -135,6 +135,9 @@ def in_pairs(request, pieces, sent="ab"):
         (["ab"], "ab", "more tokens were counted", []),
         (None, "a", "more tokens were counted", []),
         (None, "ab", None, ["unconfirmed-count"]),
+        (["世", "界"], "世界", None, []),
+        (["世界"], "世界", None, ["unconfirmed-count"]),
+        (["世界", ""], "世界", None, ["unconfirmed-count"]),
     ],
 )
 def test_a_suspicious_count_is_replayed_once_with_logprobs(pieces, sent, why, flags):
