@@ -26,6 +26,14 @@ class LevelRuns:
     _flags: set[Flag] = field(default_factory=set)
     _suspect: tuple[int, Prompt, Stream] | None = None
 
+    def prime(self, prefixes: Sequence[str]) -> None:
+        """Without the prefix in its cache, the engine would be timed on other work."""
+        streams = self.engine.run(prefixes).streams
+        self._faults += [
+            f"the shared prefix failed: {each.fault}" for each in streams if each.fault
+        ]
+        self.engine.mishaps()  # as in a warm-up, a load here is not timed
+
     def add(self, prompts: Sequence[Prompt], burst: Burst, *, warm_up: bool) -> None:
         counter = self.engine.counter
         faults: Tally[str] = Tally()

@@ -134,7 +134,7 @@ class _Schedule:
         engine, (prefix, runs) = contestant.engine, self._prompts[place]
         tally = LevelRuns(engine, self._sweep.max_tokens, self._sweep.chat)
         if prefix:  # once for each stream, since a slot may keep a cache of its own
-            engine.run([prefix] * len(runs[0]))
+            tally.prime([prefix] * len(runs[0]))
         for index, batch in enumerate(runs):
             self._sensors.check()
             if self._cold and not self._unused:

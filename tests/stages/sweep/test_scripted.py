@@ -235,3 +235,8 @@ def test_a_url_where_nothing_listens_is_refused():
     with socket.socket() as reserved, pytest.raises(BadInput, match="cannot be reached"):
         reserved.bind(("127.0.0.1", 0))
         sweep(engines=[{"api": "openai", "url": f"127.0.0.1:{reserved.getsockname()[1]}"}])
+
+
+def test_a_shared_prefix_that_was_not_primed_voids_its_level():
+    level = level_of(only_once(lambda request: Status(500, {}), at=0), shared_prefix=64)
+    assert level.why_void == ["the shared prefix failed: HTTP 500"] and not figures_of(level)
