@@ -15,7 +15,6 @@ from quantledger.schemas.base import JsonObject
 _NO_FINAL_EVENT = "it ended with no final event"
 _NO_USAGE = "it reported no usage"
 _ERROR_EVENT = "it sent an error after HTTP 200"
-_LOGGED_BYTES = 500
 
 
 class _Failed(Exception):
@@ -43,7 +42,7 @@ def parse(dialect: Dialect, capture: Capture) -> Stream:
             raise _Failed("it held no text")
     except (_Failed, DecodeError, UnicodeDecodeError, httpx2.SSEError) as error:
         stream.fault = str(error) if isinstance(error, _Failed) else "an event was malformed"
-        capture.detail = f"{error}; it ended: {capture.body[-_LOGGED_BYTES:]!r}"
+        capture.detail = str(error)
     return stream
 
 

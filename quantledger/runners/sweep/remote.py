@@ -21,6 +21,7 @@ from quantledger.schemas.speed import Api
 _BYTES_PER_TOKEN = 16 * 1024
 """Far more than any honest event takes, with its logprobs."""
 _LONGEST_VERSION = 60
+_LOGGED_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Remote:
                 time.sleep(0.1)
             self._introduce(self.access.served_model or self._only_model())
         except httpx2.TransportError as error:
-            raise BadInput(f"{self.url} cannot be reached: {error}.") from None
+            raise BadInput(f"{self.url} cannot be reached: {self._redact(str(error))}.") from None
 
     def stop(self) -> None:
         pass
@@ -83,9 +84,12 @@ class Remote:
             captured = self._client.post_together(self.url + self._dialect.path, bodies)
         after = self._cpu_seconds()
         streams = [parse(self._dialect, capture) for capture in captured.captures]
-        if detail := next((each.detail for each in captured.captures if each.detail), None):
-            shown = detail.replace(self._key, "<key>") if self._key else detail
-            print(f"A stream failed: {shown}", file=sys.stderr)
+        if failed := next((each for each in captured.captures if each.detail), None):
+            end = self._redact(failed.body.decode(errors="replace"))[-_LOGGED_CHARACTERS:]
+            print(
+                f"A stream failed: {self._redact(failed.detail)}; it ended: {end!r}",
+                file=sys.stderr,
+            )
         return Burst(
             streams,
             captured.wall_seconds,
@@ -93,6 +97,10 @@ class Remote:
             None if before is None or after is None else max(after - before, 0),
             timed_out=any(stream.fault == TIMED_OUT for stream in streams),
         )
+
+    def _redact(self, text: str) -> str:
+        """For all that a server said, and before it is cut short, which could leave half a key."""
+        return text.replace(self._key, "<key>") if self._key else text
 
     def _cpu_seconds(self) -> float | None:
         return None
@@ -107,7 +115,9 @@ class Remote:
             version = self._ask("/props").get("build_info")
             if self.counter is None and "tokens" in self._ask("/tokenize", {"content": ""}):
                 self.counter = _ServerCounter(self)
-        self.version = version[:_LONGEST_VERSION] if isinstance(version, str) else None
+        self.version = (
+            self._redact(version)[:_LONGEST_VERSION] if isinstance(version, str) else None
+        )
 
     def _only_model(self) -> str | None:
         path, key, name = (
@@ -121,7 +131,7 @@ class Remote:
         if len(names) > 1:
             raise BadInput(
                 f"{self.url} has {len(names)} models. Choose one with `served_model`"
-                f" (--served-model): {', '.join(names[:10])}."
+                f" (--served-model): {self._redact(', '.join(names[:10]))}."
             )
         return names[0] if names else None
 

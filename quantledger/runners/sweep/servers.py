@@ -7,7 +7,6 @@ import os
 import re
 import socket
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,15 +22,13 @@ from quantledger.formats.gguf_header import shard_paths
 from quantledger.runners.sweep.dialects import Ollama
 from quantledger.runners.sweep.host import Placement
 from quantledger.runners.sweep.remote import Access, Remote
+from quantledger.runners.sweep.server_log import ServerLog
 from quantledger.runners.sweep.streams import Counter, Demand
 from quantledger.schemas.program import Program
 
 HOST = "127.0.0.1"
 
-_OFFLOAD = re.compile(r"offloaded (\d+)/(\d+) layers")
-_LOAD = re.compile(r"loading model", re.IGNORECASE)
 _STOP_SECONDS = 10
-_LOG_LINES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -41,14 +38,6 @@ class Launch:
     sha256: str
     folder: Path
     """Empty, and this server's own."""
-
-
-def partial_offload(log: str) -> list[str]:
-    return [
-        f"only {done} of {layers} layers were offloaded"
-        for done, layers in _OFFLOAD.findall(log)
-        if 0 < int(done) < int(layers)
-    ]
 
 
 class Server(Remote):
@@ -65,9 +54,8 @@ class Server(Remote):
         placement: Placement,
     ) -> None:
         super().__init__("", access, demand, counter, placement)
-        self.launch, self._log = launch, launch.folder / "server.log"
+        self.launch = launch
         self._process: subprocess.Popen[bytes] | None = None
-        self._log_read = 0
 
     def weights(self) -> list[Path]:
         model = self.launch.model
@@ -79,22 +67,27 @@ class Server(Remote):
         with socket.socket() as free:
             free.bind((HOST, 0))
             self._port = free.getsockname()[1]
-        self.url, self._log_read = f"http://{HOST}:{self._port}", 0
-        with self._log.open("wb") as log:
-            try:
-                argv, env = self._command()
-                self._process = subprocess.Popen(
-                    argv, env=os.environ | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-                )
-            except OSError as error:
-                name = self.launch.program.argv[0]
-                raise BadInput(f"{name} cannot be started: {error.strerror}.") from None
+        self.url, self._log = f"http://{HOST}:{self._port}", ServerLog(self._redact)
+        try:
+            argv, env = self._command()
+            self._process = subprocess.Popen(
+                argv,
+                env=os.environ | env,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log.sink,
+                stderr=self._log.sink,
+            )
+        except OSError as error:
+            self._log.close()
+            name = self.launch.program.argv[0]
+            raise BadInput(f"{name} cannot be started: {error.strerror}.") from None
         try:
             self._wait_until_ready(self._process)
             self._load()
         except httpx2.TransportError as error:
             raise self._failure(f"stopped answering ({error})") from None
-        self._offload = partial_offload(self._new_log())
+        self._log.catch_up()
+        self._loads_seen = self._log.loads
 
     def stop(self) -> None:
         if self._process is None:
@@ -108,12 +101,15 @@ class Server(Remote):
                 member.kill()
         self._process.wait()
         self._process = None
-        self._new_log()
+        self._log.close()
 
     def mishaps(self) -> list[str]:
-        log = self._new_log()
-        self._offload = partial_offload(log) or self._offload
-        return self._offload + (["the engine loaded a model again"] if _LOAD.search(log) else [])
+        self._log.catch_up()
+        before, self._loads_seen = self._loads_seen, self._log.loads
+        found = [self._log.partial_offload] if self._log.partial_offload else []
+        if self._loads_seen > before:
+            found.append("the engine loaded a model again")
+        return found
 
     def _command(self) -> tuple[list[str], dict[str, str]]:
         program = self.launch.program
@@ -147,18 +143,8 @@ class Server(Remote):
 
     def _failure(self, what: str) -> StageFailed:
         """No prompt has been sent yet, so the log can be shown."""
-        lines = self._log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES_SHOWN:]
-        shown = "".join(f"\n    {line[:200]}" for line in lines)
-        return StageFailed(f"{self.launch.program.argv[0]} {what}.{shown}")
-
-    def _new_log(self) -> str:
-        """What it has written since the last call. That also goes to the stage's own log."""
-        with self._log.open("rb") as log:
-            log.seek(self._log_read)
-            text = log.read().decode(errors="replace")
-            self._log_read = log.tell()
-        sys.stderr.write(text)
-        return text
+        shown = "".join(f"\n    {line}" for line in self._log.last_lines())
+        return StageFailed(f"{self.launch.program.argv[0]} {self._redact(what)}.{shown}")
 
     def _tree(self) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
@@ -242,5 +228,5 @@ class OllamaServer(Server):
         loading = Ollama(self.demand, self._NAME).loading()
         for path, body in (("/api/create", creation), ("/api/generate", loading)):
             if not (answer := self._answer(path, body)).is_success:
-                raise self._failure(f"cannot load the model: {answer.text[:200]}")
+                raise self._failure(f"cannot load the model: {self._redact(answer.text)[:200]}")
         self._introduce(self._NAME)

@@ -146,3 +146,13 @@ def test_a_server_that_never_gets_ready_fails_the_stage(code, message):
     table = {"api": "openai", "argv": [sys.executable, "-c", code, "{port}", "{model}"]}
     with pytest.raises(StageFailed, match=message):
         on(Path(__file__), table, run_timeout=60 if "bad" in code else 0.3)
+
+
+def test_a_key_that_a_started_server_prints_is_never_shown(monkeypatch, capsys):
+    monkeypatch.setenv("QUANTLEDGER_API_KEY", "open-sesame")
+    code = "import os; key = os.environ['QUANTLEDGER_API_KEY']; print(key); print('x' * 194 + key)"
+    table = {"api": "openai", "argv": [sys.executable, "-c", code, "{port}", "{model}"]}
+    with pytest.raises(StageFailed) as failure:
+        on(Path(__file__), table)
+    for shown in (str(failure.value), capsys.readouterr().err):
+        assert shown.count("<key>") == 2 and "open-" not in shown

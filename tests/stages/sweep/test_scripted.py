@@ -240,3 +240,10 @@ def test_a_url_where_nothing_listens_is_refused():
 def test_a_shared_prefix_that_was_not_primed_voids_its_level():
     level = level_of(only_once(lambda request: Status(500, {}), at=0), shared_prefix=64)
     assert level.why_void == ["the shared prefix failed: HTTP 500"] and not figures_of(level)
+
+
+def test_cutting_an_answer_short_leaves_no_part_of_the_key(monkeypatch, capsys):
+    monkeypatch.setenv("QUANTLEDGER_API_KEY", "open-sesame")
+    scripted(lambda request: Status(403, b"open-sesame" + b"x" * 494))
+    logged = capsys.readouterr().err
+    assert "<key>xxx" in logged and "sesame" not in logged
