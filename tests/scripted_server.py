@@ -169,16 +169,21 @@ def serving(script=honest, documents=None):
 
 
 async def _main(port, model=None):
-    """A MODEL file's lines go to the log: the first at the start, and the rest with each stream."""
+    """A MODEL file's lines go to the log: the first at the start, and the rest with each stream.
+
+    A line that starts with a number and a colon goes only with the stream of that number.
+    """
     with open(model or "/dev/null") as file:  # noqa: PTH123
         start, *later = file.read().splitlines() or [""]
     print(start, flush=True)
 
     def script(request):
-        print(*later, flush=True)
+        number = f"{len(server.requests)}:"
+        print(*(x for x in later if x.startswith(number) or not x[:1].isdigit()), flush=True)
         return honest(request)
 
-    await (await Server(script).listen(int(port))).serve_forever()
+    server = Server(script)
+    await (await server.listen(int(port))).serve_forever()
 
 
 if __name__ == "__main__":

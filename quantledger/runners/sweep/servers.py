@@ -3,13 +3,14 @@
 They are children of the stage, so the watchdog counts their memory and lets none outlive it.
 """
 
+import json
 import os
 import re
 import socket
 import subprocess
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import psutil
 from quantledger.errors import BadInput, StageFailed
 from quantledger.formats import files
 from quantledger.formats.gguf_header import shard_paths
-from quantledger.runners.sweep.dialects import Ollama
+from quantledger.runners.sweep.dialects import Ollama, OpenAi
 from quantledger.runners.sweep.host import Placement
 from quantledger.runners.sweep.remote import Access, Remote
 from quantledger.runners.sweep.server_log import ServerLog
@@ -108,7 +109,8 @@ class Server(Remote):
         before, self._loads_seen = self._loads_seen, self._log.loads
         found = [self._log.partial_offload] if self._log.partial_offload else []
         if self._loads_seen > before:
-            found.append("the engine loaded a model again")
+            when = "a model again" if before else "its model during a scored run"
+            found.append(f"the engine loaded {when}")
         return found
 
     def _command(self) -> tuple[list[str], dict[str, str]]:
@@ -128,7 +130,13 @@ class Server(Remote):
 
     def _load(self) -> None:
         # Unnamed, a server uses the model that it was started on. Its list may hold others.
-        self._introduce(self.access.served_model and self._fill(self.access.served_model))
+        model = self.access.served_model and self._fill(self.access.served_model)
+        self._introduce(model)
+        self._log.catch_up()
+        if not self._log.loads:  # some load on the first request, which must not be a timed one
+            brief = OpenAi(replace(self.demand, max_tokens=1), model)
+            body = json.dumps(brief.body("Hello", logprobs=False)).encode()
+            self._client.post_together(self.url + brief.path, [body])
 
     def _wait_until_ready(self, process: subprocess.Popen[bytes]) -> None:
         deadline = time.monotonic() + self.demand.timeout
@@ -142,7 +150,7 @@ class Server(Remote):
         raise self._failure(f"exited with status {process.returncode} before it was ready")
 
     def _failure(self, what: str) -> StageFailed:
-        """No prompt has been sent yet, so the log can be shown."""
+        """No measured prompt has been sent yet, so the log can be shown."""
         shown = "".join(f"\n    {line}" for line in self._log.last_lines())
         return StageFailed(f"{self.launch.program.argv[0]} {self._redact(what)}.{shown}")
 

@@ -60,7 +60,7 @@ class LevelRuns:
             )
         )
         mishaps = self.engine.mishaps()
-        if not warm_up:  # some servers load their model on the first request
+        if not warm_up:  # a load in the warm-up is not timed
             self._faults += mishaps
 
     def finish(self, subject: str, repeat: bool, prompt_tokens: int, level: int) -> Level:

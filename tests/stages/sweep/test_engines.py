@@ -156,3 +156,22 @@ def test_a_key_that_a_started_server_prints_is_never_shown(monkeypatch, capsys):
         on(Path(__file__), table)
     for shown in (str(failure.value), capsys.readouterr().err):
         assert shown.count("<key>") == 2 and "open-" not in shown
+
+
+@pytest.mark.parametrize(
+    ("log", "config", "why"),
+    [
+        ("1: loading model", {"page_cache": "cold"}, []),
+        ("1: loading model", {"warm_up": False}, []),
+        ("1: loading model\n3: loading model", {}, ["the engine loaded a model again"]),
+        (
+            "2: loading model",
+            {"warm_up": False},
+            ["the engine loaded its model during a scored run"],
+        ),
+    ],
+)
+def test_a_server_that_loads_lazily_does_so_before_the_runs(log, config, why, tmp_path):
+    (tmp_path / "model").write_text(f"ready\n{log}")
+    found = on(tmp_path / "model", {"api": "openai", "argv": SCRIPTED}, levels=1, **config)
+    assert found.levels[0].why_void == why
