@@ -40,6 +40,7 @@ class Request:
 class Status:
     code: int
     body: object
+    header: bytes = b"Content-Type: application/json"
 
 
 def event(**fields):
@@ -125,8 +126,8 @@ class _Talk(asyncio.BufferedProtocol):
             raw = (
                 answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()
             )
-            head = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-            self._end(head % (answer.code, len(raw)) + raw)
+            head = b"HTTP/1.1 %d X\r\n%s\r\nContent-Length: %d\r\n\r\n"
+            self._end(head % (answer.code, answer.header, len(raw)) + raw)
         else:
             self.transport.write(
                 b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"

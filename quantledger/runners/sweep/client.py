@@ -2,11 +2,13 @@
 
 Before the barrier, every stream connects and sends all of its request but the last byte. The
 release writes those bytes in one loop. From then on a read costs a timestamp and a call of
-aiohttp's HTTP parser: no task wakes, and no event is parsed, until a stream has ended.
+aiohttp's HTTP parser: no task wakes, and no event is parsed, until a stream has ended. Only a
+stream that has gone quiet is searched for its last event, as a server may leave it open after that.
 """
 
 import asyncio
 import gc
+import re
 import resource
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +24,9 @@ TIMED_OUT = "it did not end in time"
 _SETTLE_SECONDS = 0.02
 """For the server to accept the connections and read the headers before the clock starts."""
 _SPARE_FILES = 64
+_QUIET_SECONDS = 0.25
+_FINAL = re.compile(rb'^data: ?\[DONE\]\r?\n\r?\n|"done": ?true.*\n', re.MULTILINE)
+"""Generated text cannot match, since JSON escapes its line ends and quotes."""
 
 
 @dataclass
@@ -83,8 +88,12 @@ class Client:
             cpu, released = time.thread_time(), time.perf_counter()
             for line in lines:
                 line.release(released)
+            sent = time.perf_counter()
             await posts
-            wall, cpu = time.perf_counter() - released, time.thread_time() - cpu
+            wall, cpu = (
+                max(sent, *(line.ended for line in lines)) - released,
+                time.thread_time() - cpu,
+            )
         return Captured([line.capture for line in lines], wall, cpu)
 
 
@@ -99,29 +108,47 @@ class _Line(asyncio.BufferedProtocol):
         self._buffer, self._room = buffer, most_bytes
         self._transport: asyncio.Transport | None = None
         self._content: aiohttp.StreamReader | None = None
-        self._released = self._read_at = 0.0
+        self._released = self._read_at = self.ended = 0.0
+        self._body, self._left_open = bytearray(), False
 
     async def post(self, session: aiohttp.ClientSession, url: str, body: bytes) -> None:
         capture, self._last_byte = self.capture, body[-1:]
         try:
             held = _HeldBody(body, self)
             async with (
-                asyncio.timeout(self._timeout),
+                asyncio.timeout(self._timeout) as deadline,
                 session.post(url, data=held, allow_redirects=False) as response,
             ):
                 capture.status, self._content = response.status, response.content
                 capture.times.append(self._read_at)
                 capture.ends.append(response.content.total_bytes)
-                await response.content.wait_eof()
-                capture.body = await response.read()
+                self._watch(response.content, deadline, 0)
+                try:
+                    await response.content.wait_eof()
+                finally:
+                    self._timer.cancel()
+                self._body += await response.read()
         except TimeoutError:
-            capture.fault = TIMED_OUT
+            capture.fault = None if self._left_open else TIMED_OUT
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
             cut = "the connection was cut" if self._transport else "it could not connect"
             capture.fault, capture.detail = capture.fault or cut, str(error)
         finally:
+            capture.body = bytes(self._body)
+            self.ended = self._released + self._read_at if self._left_open else time.perf_counter()
             if not self.at_barrier.done():
                 self.at_barrier.set_result(None)
+
+    def _watch(self, content: aiohttp.StreamReader, deadline: asyncio.Timeout, reads: int) -> None:
+        if reads == len(self.capture.times) and not (content.exception() or deadline.expired()):
+            start = max(self._body.rfind(b"\n") - len(b"data: [DONE]\r\n"), 0)
+            self._body += content.read_nowait()
+            if _FINAL.search(self._body, start):
+                self._left_open = True
+                deadline.reschedule(0)
+        self._timer = asyncio.get_running_loop().call_later(
+            _QUIET_SECONDS, self._watch, content, deadline, len(self.capture.times)
+        )
 
     def hold(self, transport: asyncio.Transport) -> None:
         self._transport, self._inner = transport, cast(asyncio.Protocol, transport.get_protocol())

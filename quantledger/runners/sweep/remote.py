@@ -68,7 +68,7 @@ class Remote:
                     raise StageFailed(f"{self.url} was still loading when the time ran out.")
                 time.sleep(0.1)
             self._introduce(self.access.served_model or self._only_model())
-        except httpx2.TransportError as error:
+        except httpx2.RequestError as error:
             raise BadInput(f"{self.url} cannot be reached: {self._redact(str(error))}.") from None
 
     def stop(self) -> None:
@@ -168,5 +168,5 @@ class _ServerCounter:
             return len(
                 self._server._ask("/tokenize", {"content": text, "add_special": special})["tokens"]
             )
-        except (httpx2.TransportError, KeyError):
+        except (httpx2.RequestError, KeyError):
             raise StageFailed("llama-server no longer answers /tokenize.") from None

@@ -85,7 +85,7 @@ class Server(Remote):
         try:
             self._wait_until_ready(self._process)
             self._load()
-        except httpx2.TransportError as error:
+        except httpx2.RequestError as error:
             raise self._failure(f"stopped answering ({error})") from None
         self._log.catch_up()
         self._loads_seen = self._log.loads
@@ -141,7 +141,7 @@ class Server(Remote):
     def _wait_until_ready(self, process: subprocess.Popen[bytes]) -> None:
         deadline = time.monotonic() + self.demand.timeout
         while process.poll() is None:
-            with suppress(httpx2.TransportError):
+            with suppress(httpx2.RequestError):
                 if self._answer(self._ready_path).is_success:
                     return
             if time.monotonic() > deadline:

@@ -247,3 +247,23 @@ def test_cutting_an_answer_short_leaves_no_part_of_the_key(monkeypatch, capsys):
     scripted(lambda request: Status(403, b"open-sesame" + b"x" * 494))
     logged = capsys.readouterr().err
     assert "<key>xxx" in logged and "sesame" not in logged
+
+
+@pytest.mark.parametrize("api", ["openai", "ollama"])
+def test_a_complete_stream_that_is_left_open_has_ended(api):
+    def left_open(request):
+        if api == "openai":
+            yield from (text('"done":true\ndata: [DONE]\n\n'), 0.6)
+            yield from honest(request)
+        else:
+            yield b'{"response":" word"}\n' * 8
+            yield from (b'{"done":true,"eval_count":8,', 0.6, b'"prompt_eval_count":48}\n')
+        yield 600
+
+    level = level_of(left_open, engine={"api": api}, runs=1, warm_up=False, run_timeout=20)
+    assert not level.void and level.runs[0].tokens == 16
+
+
+def test_an_answer_that_cannot_be_decoded_is_one_clear_error():
+    with pytest.raises(BadInput, match="cannot be reached"):
+        scripted(documents={"/v1/models": Status(200, {}, b"Content-Encoding: gzip")})
