@@ -5,7 +5,9 @@ from typing import Literal
 from quantledger.schemas.base import Model, Sha256
 
 Api = Literal["embedded", "llama-server", "ollama", "openai"]
-Flag = Literal["early-stop", "overrun", "cache-hit", "unconfirmed-count", "client-bound"]
+Flag = Literal[
+    "early-stop", "overrun", "cache-hit", "unconfirmed-count", "client-bound", "buffered"
+]
 """A reason to distrust a level that is not void. It keeps the level from headline and gates."""
 
 QUEUED_BELOW = 0.6

@@ -4,13 +4,17 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from quantledger.runners.sweep.streams import Counter, Stream
+from quantledger.runners.sweep.streams import Burst, Counter, Stream
 from quantledger.schemas.speed import Flag
 from quantledger.stages.sweeping.prompts import Prompt
 
 Replayed = Literal["honest", "hidden", "over-counted", "unproven"]
 
 _SPECIAL = re.compile(r"<(?!0x).+>|\[[A-Z_/]+\]")
+_BRIEF_SECONDS = 0.02
+_LONG_WAIT_SECONDS = 0.1
+_TINY_SHARE = 0.05
+_JITTER_SECONDS = 0.005
 
 
 def prompt_fault(stream: Stream, prompt: Prompt, counter: Counter | None, chat: bool) -> str | None:
@@ -31,6 +35,23 @@ def flags(stream: Stream, prompt: Prompt, counter: Counter | None, wanted: int) 
         fresh = counter.count(prompt.body) if counter else len(prompt.body.split())
         if stream.prompt_tokens - stream.cached_tokens < fresh - 1:
             yield "cache-hit"
+
+
+def buffered(burst: Burst) -> bool:
+    """Whether text was held back and then sent at once, so that its pace is not the engine's.
+
+    The earliest stream is judged, since the others may have waited in a queue.
+    """
+    streams = [stream for stream in burst.streams if not stream.fault and stream.tokens > 1]
+    if not streams or burst.client_cpu_seconds is None:  # with no client, nothing lies between
+        return False
+    stream = min(streams, key=lambda each: each.times[0])
+    wait, span = stream.times[0], stream.times[-1] - stream.times[0]
+    if stream.server_rate and stream.tokens / stream.server_rate < 2 * span + _JITTER_SECONDS:
+        return False
+    # An engine reads a prompt at least as fast as it decodes, so that explains no longer wait.
+    reading = stream.prompt_tokens * span / (stream.tokens - 1)
+    return span < _BRIEF_SECONDS and wait > max(_LONG_WAIT_SECONDS, span / _TINY_SHARE, reading)
 
 
 def tokens_at_first(stream: Stream, counter: Counter | None) -> int:

@@ -24,6 +24,7 @@ class LevelRuns:
     _runs: list[SpeedRun] = field(default_factory=list)
     _faults: list[str] = field(default_factory=list)
     _flags: set[Flag] = field(default_factory=set)
+    _buffered_runs: int = 0
     _suspect: tuple[int, Prompt, Stream] | None = None
 
     def prime(self, prefixes: Sequence[str]) -> None:
@@ -62,12 +63,15 @@ class LevelRuns:
         mishaps = self.engine.mishaps()
         if not warm_up:  # a load in the warm-up is not timed
             self._faults += mishaps
+            self._buffered_runs += checks.buffered(burst)
 
     def finish(self, subject: str, repeat: bool, prompt_tokens: int, level: int) -> Level:
         self._replay_suspect()
         scored = [] if self._faults else [run for run in self._runs if not run.warm_up]
         if scored and figures.client_bound(scored):
             self._flags.add("client-bound")
+        if scored and 2 * self._buffered_runs >= len(scored):  # enough to move a median
+            self._flags.add("buffered")
         speeds, spread = figures.medians(scored)
         return Level(
             **dict(speeds),

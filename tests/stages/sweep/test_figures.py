@@ -88,3 +88,24 @@ def test_tokens_that_end_inside_a_character_are_not_over_counted():
 def test_a_server_that_counts_truly_only_when_watched_is_caught():
     replay = Stream([" word"] * 10, tokens=10, pieces=[" word"] * 10)
     assert checks.judge_replay(Stream(replay.texts, tokens=20), replay, None) == "over-counted"
+
+
+@pytest.mark.parametrize(
+    ("waits", "gap", "known", "client", "buffered"),
+    [
+        ([0.3], 0.0002, {}, 0.1, True),
+        ([0.3], 0, {}, 0.1, True),
+        ([0.3], 0.0002, {"server_rate": 110}, 0.1, True),
+        ([0.3], 0.0002, {"server_rate": 4000}, 0.1, False),
+        ([0.3], 0.0002, {"prompt_tokens": 4096}, 0.1, False),
+        ([0.3], 0.0002, {}, None, False),
+        ([0.02, 0.3, 0.6], 0.0002, {}, 0.1, False),
+        ([30], 0.01, {}, 0.1, False),
+    ],
+)
+def test_held_text_is_told_from_a_fast_engine(waits, gap, known, client, buffered):
+    counts = {"tokens": 32, "prompt_tokens": 300} | known
+    streams = [
+        Stream([" w"] * 32, [wait + gap * index for index in range(32)], **counts) for wait in waits
+    ]
+    assert checks.buffered(Burst(streams, 9, client, None)) == buffered

@@ -267,3 +267,8 @@ def test_a_complete_stream_that_is_left_open_has_ended(api):
 def test_an_answer_that_cannot_be_decoded_is_one_clear_error():
     with pytest.raises(BadInput, match="cannot be reached"):
         scripted(documents={"/v1/models": Status(200, {}, b"Content-Encoding: gzip")})
+
+
+def test_a_buffered_level_is_flagged_and_makes_no_headline():
+    found, _ = scripted(lambda request: [0.3, text(" word") * 8 + ending(request)])
+    assert found.levels[0].flags == ["buffered"] and not found.headlines
