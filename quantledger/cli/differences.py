@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from quantledger.cli import terminal
 from quantledger.cli.inspection import tensor_document, tensor_layout
-from quantledger.formats.gguf_copy import thread_pool
 from quantledger.formats.gguf_diff import TensorPair, diff_tensors, differing_keys
 from quantledger.formats.gguf_header import joined, read_shards
 from quantledger.formats.gguf_metadata import value_type_name
 from quantledger.formats.gguf_summary import brief
+from quantledger.formats.spans import thread_pool
 from quantledger.reports.text import Table, figure
 
 if TYPE_CHECKING:

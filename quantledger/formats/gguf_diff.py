@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from quantledger.formats.gguf_copy import Span, digest_pair, thread_pool
 from quantledger.formats.gguf_header import Header, TensorInfo
+from quantledger.formats.spans import Span, digest_pair, thread_pool
 
 
 @dataclass(frozen=True)

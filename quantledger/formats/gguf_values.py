@@ -7,9 +7,9 @@ import numpy as np
 
 from quantledger.errors import BadInput
 from quantledger.formats.ggml_types import TYPES, type_name
-from quantledger.formats.gguf_copy import BUFFER_BYTES, Span, chunks
 from quantledger.formats.gguf_data import dequantize
 from quantledger.formats.gguf_header import TensorInfo
+from quantledger.formats.spans import BUFFER_BYTES, Span, chunks
 
 _WEIGHTS_AT_ONCE = 1 << 19
 

@@ -4,19 +4,21 @@ Users keep these files. Whatever a version means must hold in every later releas
 the keys or the recipe takes a new version. docs/models.md specifies the format.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Base64Bytes, Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from quantledger.errors import BadInput, Refused
-from quantledger.formats.gguf_copy import Excerpt, Span, chunks, thread_pool, write_proven_copy
+from quantledger.formats.gguf_copy import Excerpt, write_proven_copy
 from quantledger.formats.gguf_diff import TensorDiff
 from quantledger.formats.gguf_header import MAX_ALIGNMENT, Header, mapped, read_header
 from quantledger.formats.gguf_metadata import encode_value
+from quantledger.formats.hashed_file import Part, write_parts
+from quantledger.formats.spans import Span, chunks, write_at
 from quantledger.schemas.base import Sha256
 
 VERSION = 1
@@ -26,7 +28,6 @@ VERSION_KEY, BASE_KEY, RESULT_KEY, RECIPE_KEY = (
 MAX_LOOSE_BYTES = 64 << 20
 """Of the bytes of a result that belong to no tensor."""
 _WORTH_FINDING = 256
-_WRITE_BYTES = 4 << 20
 
 Piece = (
     tuple[Literal["base"], NonNegativeInt, NonNegativeInt, NonNegativeInt]
@@ -37,6 +38,8 @@ Piece = (
 _RECIPE = TypeAdapter(list[list[Piece]])
 _DIGESTS = TypeAdapter(Annotated[list[Sha256], Field(min_length=1)])
 Progress = Callable[[float, float], None]
+Source = Span | bytes | int
+"""A piece that is ready to be written. A number is a count of zeros."""
 
 
 @dataclass(frozen=True)
@@ -48,31 +51,27 @@ class Patch:
     recipe: list[list[Piece]]
     """For each shard of the result."""
 
-    def apply(self, base: Sequence[Path], outputs: Sequence[Path], progress: Progress) -> None:
+    def apply(
+        self, base: Sequence[Path], outputs: Sequence[Path], threads: int, progress: Progress
+    ) -> None:
         """`base` must have the digests that the patch names."""
         files = [[self._source(piece, base) for piece in pieces] for pieces in self.recipe]
-        done, total = 0, sum(_size(source) for sources in files for source in sources)
-        # One sha256 cannot be shared among cores, so writing goes on beside it.
-        with thread_pool(1) as writer:
-            for output, sources, expected in zip(outputs, files, self.result, strict=True):
-                digest = hashlib.sha256()
-                with output.open("wb") as file:
-                    writing = writer.submit(file.write, b"")
-                    for chunk in _contents(sources):
-                        done += writing.result()
-                        writing = writer.submit(file.write, chunk)
-                        digest.update(chunk)
-                        if len(chunk) == _WRITE_BYTES:
-                            progress(done, total)
-                    done += writing.result()
-                if digest.hexdigest() != expected:
-                    raise Refused(
-                        f"{self.header.path} is damaged: it does not give the result it names\n"
-                        f"    names  sha256:{expected}\n"
-                        f"    gives  sha256:{digest.hexdigest()}"
-                    )
+        before, total = 0, sum(_size(source) for sources in files for source in sources)
 
-    def _source(self, piece: Piece, base: Sequence[Path]) -> Span | bytes | int:
+        def report(done: int) -> None:
+            progress(before + done, total)
+
+        for output, sources, expected in zip(outputs, files, self.result, strict=True):
+            found = _join(output, sources, threads, report)
+            if found != expected:
+                raise Refused(
+                    f"{self.header.path} is damaged: it does not give the result it names\n"
+                    f"    names  sha256:{expected}\n"
+                    f"    gives  sha256:{found}"
+                )
+            before += output.stat().st_size
+
+    def _source(self, piece: Piece, base: Sequence[Path]) -> Source:
         tensors = self.header.tensors
         match piece:
             case ("base", int(shard), int(offset), int(size)):
@@ -88,15 +87,22 @@ class Patch:
         )
 
 
-def _size(source: Span | bytes | int) -> int:
+def _size(source: Source) -> int:
     if isinstance(source, Span):
         return source.size
     return source if isinstance(source, int) else len(source)
 
 
-def _contents(sources: list[Span | bytes | int]) -> Iterator[bytes]:
+def _join(path: Path, sources: list[Source], threads: int, report: Callable[[int], None]) -> str:
+    parts, end = [], 0
     for source in sources:
-        yield from chunks([source], _WRITE_BYTES) if isinstance(source, Span) else [bytes(source)]
+        start, end = end, end + _size(source)
+        if not isinstance(source, int):
+            content = chunks([source]) if isinstance(source, Span) else [source]
+            parts.append(Part(partial(write_at, path, start, content), end))
+    with path.open("wb") as file:
+        file.truncate(end)
+    return write_parts(path, parts, threads, report)
 
 
 def read_patch(path: Path) -> Patch:
@@ -129,8 +135,8 @@ def write_patch(
     digests: Mapping[Path, str],
     diff: TensorDiff,
     threads: int,
-) -> None:
-    """`base` and `result` are shards, and `digests` has the sha256 of each."""
+) -> str:
+    """`base` and `result` are shards, and `digests` has the sha256 of each. Returns the patch's."""
     numbers = {shard.path: number for number, shard in enumerate(base)}
     stored = [*(pair.new for pair in diff.changed), *diff.added]
     pieces: dict[str, Piece] = {each.name: ("tensor", each.name, each.size) for each in stored}
@@ -149,7 +155,8 @@ def write_patch(
         RESULT_KEY: encode_value([digests[shard.path] for shard in result]),
         RECIPE_KEY: encode_value(_RECIPE.dump_json(recipe).decode()),
     }
-    write_proven_copy(path, metadata, list(map(Excerpt.whole, stored)), threads, lambda *_: None)
+    tensors = list(map(Excerpt.whole, stored))
+    return write_proven_copy(path, metadata, tensors, threads, lambda *_: None).sha256
 
 
 def _loose_bytes(shard: Header) -> int:

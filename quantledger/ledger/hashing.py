@@ -53,6 +53,16 @@ def hash_files(paths: Iterable[Path], cache: "Cache | None" = None) -> dict[Path
     return digests
 
 
+def adopt_digest(path: Path, mtime_ns: int, sha256: str, cache: "Cache") -> None:
+    """Cache the digest that a file had before it was renamed, if it cannot have changed since.
+
+    The rename must have come in a later tick than the last write, so that any further write shows.
+    """
+    status = path.stat()
+    if status.st_mtime_ns == mtime_ns < status.st_ctime_ns and _settle(status):
+        cache.keep_digests({path: (status, sha256)})
+
+
 def _regular_file(path: Path) -> os.stat_result:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):

@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantledger.errors import BadInput, QuantledgerError, Refused, StageFailed
@@ -53,6 +53,7 @@ class Ending:
     """None if the child never started."""
     metrics: JsonObject
     error: QuantledgerError | None
+    digests: worker.Digests = field(default_factory=dict)
 
 
 def run_worker(stage: Stage, job: Job, folder: Path, launch: Launch) -> Ending:
@@ -67,7 +68,7 @@ def run_worker(stage: Stage, job: Job, folder: Path, launch: Launch) -> Ending:
         return Ending(watched, {}, failure)
     reply = worker.Reply.model_validate_json((folder / worker.REPLY_NAME).read_bytes())
     error = None if reply.error is None else _ERRORS[reply.exit_status](reply.error)
-    return Ending(watched, reply.metrics, error)
+    return Ending(watched, reply.metrics, error, reply.digests)
 
 
 def run_command(command: Command, inputs: Mapping[str, Location], launch: Launch) -> Ending:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from quantledger.errors import QuantledgerError, StageFailed, from_os_error
 from quantledger.formats import files
-from quantledger.ledger.hashing import hash_files
+from quantledger.ledger.hashing import adopt_digest, hash_files
 from quantledger.ledger.keys import key_of, recipe_of
 from quantledger.ledger.redact import Redactor
 from quantledger.pipeline.children import Ending
@@ -72,7 +72,7 @@ class Execution:
                 metrics = ending.metrics
                 if isinstance(self.stage, Function):
                     metrics = Redactor(self.plan.root).value(metrics)
-                done = {"outputs": self._publish(journal, task), "metrics": metrics}
+                done = {"outputs": self._publish(journal, task, ending), "metrics": metrics}
                 self.workspace.ledger.append(
                     self._ended(ending, None, began).model_copy(update=done)
                 )
@@ -156,7 +156,7 @@ class Execution:
                 standing |= replaceable(location, self.workspace)
         journal.clear(standing)
 
-    def _publish(self, journal: Journal, task: Task) -> dict[str, Artifact]:
+    def _publish(self, journal: Journal, task: Task, ending: Ending) -> dict[str, Artifact]:
         for written, part in zip(task.outputs, self.parts, strict=True):
             if not written.exists():
                 raise StageFailed(f"It did not write its output {part}.")
@@ -164,6 +164,8 @@ class Execution:
             self._clear_outputs(journal)
             for written, part in zip(task.outputs, self.parts, strict=True):
                 files.move(written, part)
+                if hashed := ending.digests.get(part.name):
+                    adopt_digest(part, *hashed, self.workspace.cache)
         public = [] if self.step.private else self.outputs.values()
         paths = [path for location in public for path in location.listing()[1].values()]
         with ThreadPoolExecutor(1) as disk:

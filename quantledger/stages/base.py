@@ -19,7 +19,7 @@ Progress = Callable[[float, float], None]
 """Called with (done, total), in any unit that is proportional to time."""
 
 
-def _unheard(done: float, total: float) -> None:
+def _unheard(*news: object) -> None:
     pass
 
 
@@ -37,6 +37,8 @@ class Job:
     limits: Limits = field(default_factory=Limits)
     checkpoint: Path | None = None
     """A folder, perhaps not made yet, that the next attempt at this key finds as it was left."""
+    hashed: Callable[[Path, str], None] = _unheard
+    """Takes the sha256 of a finished output that was read back whole, to spare a second reading."""
 
 
 class Ancestry(Protocol):

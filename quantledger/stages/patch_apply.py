@@ -45,7 +45,10 @@ class PatchApply(Stage):
                 f"{patch.header.path} gives {count} file{'s' * (count > 1)}, "
                 f"so the name of the output {rule}"
             )
-        patch.apply(list(base), [job.output.with_name(name) for name in names], job.progress)
+        outputs = [job.output.with_name(name) for name in names]
+        patch.apply(list(base), outputs, job.threads, job.progress)
+        for output, sha256 in zip(outputs, patch.result, strict=True):
+            job.hashed(output, sha256)
         return PatchApplyMetrics(tensors=len(patch.header.tensors), shards=count)
 
 

@@ -38,7 +38,7 @@ class PatchExport(Stage):
         digests = shard_digests(job, self.base) | shard_digests(job, self.result)
         base, result = (read_shards(job.paths[name]) for name in (self.base, self.result))
         diff = diff_tensors(joined(base).tensors, joined(result).tensors, job.threads, job.progress)
-        write_patch(job.output, base, result, digests, diff, job.threads)
+        job.hashed(job.output, write_patch(job.output, base, result, digests, diff, job.threads))
         return PatchExportMetrics(
             changed=len(diff.changed),
             added=len(diff.added),

@@ -84,7 +84,7 @@ class Transplant(Stage):
 
         tensors = [Excerpt.whole(tensor) for tensor in (base.tensors | chosen).values()]
         try:
-            digests = write_proven_copy(
+            proof = write_proven_copy(
                 job.output,
                 base.metadata.encoded,
                 tensors,
@@ -95,10 +95,11 @@ class Transplant(Stage):
         except BaseException:
             job.output.unlink(missing_ok=True)
             raise
+        job.hashed(job.output, proof.sha256)
         copy_side_files(job, self.base)
 
         untouched = [name for name in base.tensors if name not in chosen]
-        listing = "".join(f"{digests[name]}  {name}\n" for name in untouched)
+        listing = "".join(f"{proof.tensors[name]}  {name}\n" for name in untouched)
         return TransplantMetrics(
             donor=kind,
             replaced=len(chosen),

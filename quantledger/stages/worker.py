@@ -11,15 +11,19 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from quantledger.errors import QuantledgerError, from_os_error
-from quantledger.schemas.base import JsonObject, Model
+from quantledger.schemas.base import JsonObject, Model, Sha256
 from quantledger.stages.base import Job, Stage
 
 REQUEST_NAME = "request.pickle"
 REPLY_NAME = "reply.json"
 
+Digests = dict[str, tuple[int, Sha256]]
+"""By the name of an output that the stage has hashed: its mtime in ns then, and its sha256."""
+
 
 class Reply(Model):
     metrics: JsonObject = {}
+    digests: Digests = {}
     error: str | None = None
     exit_status: int = 0
 
@@ -44,14 +48,20 @@ def thread_settings(threads: int) -> dict[str, str]:
 
 
 def _work(stage: Stage, job: Job) -> Reply:
+    digests: Digests = {}
+
+    def hashed(path: Path, sha256: str) -> None:
+        digests[path.name] = path.stat().st_mtime_ns, sha256
+
     try:
-        metrics = stage.run(job)
+        metrics = stage.run(dataclasses.replace(job, hashed=hashed))
     except (QuantledgerError, OSError) as raised:
         error = from_os_error(raised) if isinstance(raised, OSError) else raised
         return Reply(error=str(error), exit_status=error.exit_status)
     fields = metrics.model_dump(mode="json") if isinstance(metrics, BaseModel) else metrics
     # NaN and infinity become null: void, which no gate accepts.
-    return Reply(metrics=json.loads(json.dumps(fields), parse_constant=lambda _: None))
+    finite = json.loads(json.dumps(fields), parse_constant=lambda _: None)
+    return Reply(metrics=finite, digests=digests)
 
 
 def _main(folder: Path) -> None:

@@ -4,7 +4,7 @@ import struct
 import numpy as np
 import pytest
 
-from quantledger.formats import gguf_copy, gguf_values
+from quantledger.formats import gguf_values, spans
 from tests.gguf_files import u32, write_gguf
 from tests.model_files import split
 from tests.tiny_models import write_tiny_model
@@ -29,7 +29,7 @@ def test_a_model_and_its_shards_are_the_same(project):
     ],
 )
 def test_any_one_difference_in_a_tensor_shows(project, monkeypatch, tensor, differences):
-    monkeypatch.setattr(gguf_copy, "BUFFER_BYTES", 50)
+    monkeypatch.setattr(spans, "BUFFER_BYTES", 50)
     a = write_gguf(project / "a.gguf", [("t", (8, 8), 0, DATA)])
     b = write_gguf(project / "b.gguf", [tensor])
     (changed,) = project("diff", a, b, "--json", "--numeric", status=1).json["changed"]

@@ -46,3 +46,32 @@ def test_a_pipe_is_refused_and_not_waited_on(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(BadInput, match="not a regular file"):
         hashing.hash_files([tmp_path / "pipe"])
+
+
+def renamed_later(folder):
+    (draft := folder / "draft").write_bytes(b"x")
+    written = draft.stat().st_mtime_ns
+    time.sleep(hashing.FINE_TICK_NS / 1e9)
+    return draft.rename(folder / "f"), written
+
+
+def test_a_digest_from_before_a_rename_spares_reading_until_the_next_write(tmp_path):
+    (path, written), cache = renamed_later(tmp_path), Cache(None)
+    hashing.adopt_digest(path, written, "told", cache)
+    assert hashing.hash_files([path], cache)[path] == "told"
+    path.write_bytes(b"y")
+    os.utime(path, ns=(written, written))
+    assert hashing.hash_files([path], cache)[path] == hashlib.sha256(b"y").hexdigest()
+
+
+def test_a_digest_from_before_the_last_write_is_not_adopted(tmp_path):
+    (path, written), cache = renamed_later(tmp_path), Cache(None)
+    hashing.adopt_digest(path, written - 1, "told", cache)
+    assert cache.digest(path.stat()) is None
+
+
+def test_a_digest_is_not_adopted_within_the_tick_of_the_last_write(tmp_path):
+    path, cache = tmp_path / "f", Cache(None)
+    path.write_bytes(b"x")
+    hashing.adopt_digest(path, path.stat().st_mtime_ns, "told", cache)
+    assert cache.digest(path.stat()) is None

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from quantledger.errors import BadInput, Refused
 from quantledger.formats.gguf_metadata import encode_value
+from quantledger.ledger import hashing
 from quantledger.stages.patch_apply import PatchApply
 from quantledger.stages.patch_export import PatchExport
 from tests.gguf_files import write_gguf
@@ -40,6 +41,20 @@ def test_a_patch_holds_the_changed_tensors_and_fits_only_its_base(project):
     assert "made for another base" in refused.err
     assert not (project / "no.gguf").exists()
     assert "not a patch" in project("patch", "apply", base, other, "-o", "no.gguf", status=2).err
+
+
+def test_an_output_is_recorded_by_its_real_digest_without_being_read_again(project, monkeypatch):
+    base, other = write_tiny_model(project / "a.gguf"), write_tiny_model(project / "b.gguf", seed=1)
+    read, names = hashing._read, []
+    monkeypatch.setattr(hashing, "_read", lambda *a: names.append(a[0].name) or read(*a))
+    for *command, name in [
+        ("transplant", base, "--from", other, "--tensors", "attn_k", "result.gguf"),
+        ("patch", "export", base, "result.gguf", "p.gguf"),
+        ("patch", "apply", base, "p.gguf", "again.gguf"),
+    ]:
+        (output,) = project(*command, "-o", name, "--json").json["outputs"]
+        assert output["sha256"] == hashlib.sha256((project / name).read_bytes()).hexdigest()
+    assert sorted(name for name in names if name.endswith(".gguf")) == ["a.gguf", "b.gguf"]
 
 
 def test_shards_are_rebuilt_from_shards_under_any_name(project):

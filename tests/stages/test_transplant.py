@@ -7,7 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from quantledger.errors import BadInput, Refused, StageFailed
-from quantledger.formats import gguf_copy
+from quantledger.formats import gguf_copy, spans
 from quantledger.formats.gguf_data import tensor_bytes
 from quantledger.formats.gguf_header import read_tensors
 from quantledger.formats.replacements import ReplacementWriter
@@ -66,7 +66,7 @@ def run_stock(name, *arguments):
 
 
 def test_only_the_tensors_in_scope_come_from_the_donor(base, donor, out, monkeypatch):
-    monkeypatch.setattr(gguf_copy, "BUFFER_BYTES", 1000)
+    monkeypatch.setattr(spans, "BUFFER_BYTES", 1000)
     metrics = transplant(base, donor, ["ffn_up", r"^blk\.1\.attn_q"], out)
     taken = [UP, "blk.1.ffn_up.weight", "blk.1.attn_q.weight"]
     before, theirs = contents(base), contents(donor)
@@ -190,17 +190,15 @@ def test_side_files_follow_the_base(donor, tmp_path, out):
 
 
 def test_one_wrong_bit_in_the_written_file_fails_the_proof(base, donor, out, monkeypatch):
-    write_at = gguf_copy._write_at
-
-    def write_then_damage(path, offset, spans):
-        write_at(path, offset, spans)
+    def write_then_damage(path, offset, content):
+        spans.write_at(path, offset, content)
         victim = read_tensors(path)["output_norm.weight"]
         if offset == victim.offset:
             with path.open("r+b") as file:
                 file.seek(victim.offset)
                 file.write(bytes([tensor_bytes(victim)[0] ^ 1]))
 
-    monkeypatch.setattr(gguf_copy, "_write_at", write_then_damage)
+    monkeypatch.setattr(gguf_copy, "write_at", write_then_damage)
     with pytest.raises(StageFailed, match=r"'output_norm\.weight' has sha256"):
         transplant(base, donor, "ffn_up", out)
     assert not out.exists()
