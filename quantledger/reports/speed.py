@@ -13,6 +13,7 @@ _FLAGS: dict[Flag, str] = {
     "cache-hit": "the engine had a prompt cached past its nonce",
     "unconfirmed-count": "the text does not account for the token count, and no replay could",
     "client-bound": "the client, not the engine, was the bottleneck",
+    "buffered": "the text was held back and sent at once, so its pace is not the engine's",
 }
 _PLACE = ["Subject", "Prompt", "Streams"]
 

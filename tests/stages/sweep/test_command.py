@@ -1,6 +1,8 @@
 """The command, a sweep in a plan, and what gates and reports make of its record."""
 
 from functools import partial
+from pathlib import Path
+from typing import get_args
 
 import pytest
 from pydantic import ValidationError
@@ -11,6 +13,7 @@ from quantledger.pipeline.loading import load_plan
 from quantledger.pipeline.runner import Run
 from quantledger.pipeline.workspace import Workspace
 from quantledger.reports import speed as report
+from quantledger.schemas.speed import Flag
 from quantledger.stages.sweep import Sweep
 from quantledger.stages.sweeping.engines import EngineTable
 from tests.cli_runner import Project
@@ -178,3 +181,11 @@ def test_a_gate_gets_no_figure_from_a_doubtful_level(compared, change, path, cho
     metrics["levels"][1] |= change
     with pytest.raises(NoEvidence, match=message):
         gate.readings(metrics, path, stage="speed", **chosen)
+
+
+@pytest.mark.parametrize("flag", get_args(Flag))
+def test_every_flag_is_explained_in_the_report_and_the_manual(compared, flag):
+    flagged = compared.levels[0].model_copy(update={"flags": [flag]})
+    notes = report._notes(compared.model_copy(update={"levels": [flagged]}))
+    assert any(note.startswith(f"{flag}: ") for note in notes)
+    assert f"`{flag}`" in (Path(__file__).parents[3] / "docs/sweeps.md").read_text()
