@@ -43,7 +43,11 @@ def replaceable(location: Location, workspace: Workspace) -> dict[Path, dict[str
 def restore(
     record: Record, locations: Mapping[str, Location], workspace: Workspace, root: Path
 ) -> bool:
-    """Put the record's outputs, by role, in place, if every one of their files is still at hand."""
+    """Put the record's outputs, by role, in place, if every one of their files is still at hand.
+
+    It needs no journal: it appends no record, and only renames recorded bytes to and from the
+    shelf. If it is cut off, the step is stale, and the next run finds each file again by digest.
+    """
     wanted: dict[Path, str] = {}
     sources: dict[str, Path] = {}
     for role, location in locations.items():

@@ -68,6 +68,13 @@ def change_input(project, texts):
     project.write("data/words.txt", texts[-1])
 
 
+def run_until(project, moment):
+    argv = [sys.executable, "-c", DYING, str(moment)]
+    status = subprocess.run(argv, cwd=project.root, capture_output=True).returncode
+    assert status in (0, -9)
+    return status
+
+
 def test_sigkill_at_random_moments(done):
     texts, rng = ["one two three\n"], random.Random(0)
     change_input(done, texts)
@@ -90,12 +97,36 @@ def test_sigkill_before_each_change_to_disk(done):
     while status != 0:
         moment += 1
         change_input(done, texts)
-        status = subprocess.run(
-            [sys.executable, "-c", DYING, str(moment)], cwd=done.root, capture_output=True
-        ).returncode
-        assert status in (0, -9)
+        status = run_until(done, moment)
         assert_sound(done, texts)
     assert moment > 8
+
+
+def test_sigkill_before_each_change_while_a_result_is_restored(project):
+    project.write("write.sh", "echo ran >> runs; mkdir d; cp words f; cp words d/a; rev words >d/b")
+    project.plan(
+        """
+        inputs.words = "words"
+        [stages.write]
+        kind = "command"
+        argv = ["sh", "write.sh"]
+        inputs = ["words"]
+        outputs = ["d", "f"]
+        """
+    )
+    for words in ("ab\n", "cd\n"):
+        project.write("words", words)
+        project("run")
+    status, moment = -9, 0
+    while status != 0:
+        moment += 1
+        project.write("words", words := "ab\n" if moment % 2 else "cd\n")
+        status = run_until(project, moment)
+        project("run")
+        assert [project.read(name) for name in ("f", "d/a")] == [words, words]
+        assert project.read("d/b") == f"{words[1]}{words[0]}\n"
+    assert moment > 6
+    assert project.runs() == ["ran", "ran"]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
