@@ -1,9 +1,11 @@
 import ctypes
+import gc
 import subprocess
 import sys
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 from scipy.special import softmax
 from scipy.stats import entropy
@@ -11,6 +13,8 @@ from scipy.stats import entropy
 from quantledger.errors import BadInput, StageFailed
 from quantledger.runners import engine
 from quantledger.runners.engine import Finished, Model, Tokenizer, capi
+from quantledger.runners.engine.capi import devices, nodes
+from quantledger.runners.engine.capi.library import llama
 from quantledger.schemas.engine import EngineSettings
 from tests.tiny_models import ARCHITECTURES, sample_text, write_tiny_model
 
@@ -118,6 +122,31 @@ def test_a_closed_model_is_an_error_and_not_a_crash(tiny):
         next(context.logits(WINDOWS[0], 1))
 
 
+def test_a_collected_context_is_freed_before_its_weights(tiny, monkeypatch):
+    gc.collect()
+    freed = []
+    for name in ("llama_free", "llama_model_free"):
+        free = getattr(llama, name)
+        monkeypatch.setattr(llama, name, lambda at, f=free, n=name: freed.append(n) or f(at))
+    tap = OnWeight("blk.", print)
+    tap.context = load(tiny).context(tokens=8, outputs=1, tap=tap)
+    freed.clear()
+    del tap
+    gc.collect()
+    gc.collect()
+    assert freed == ["llama_free", "llama_model_free"]
+
+
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path, monkeypatch):
+    def with_full_attention(writer, size):
+        writer.add_uint32("llama.block_count", size)
+        writer.add_causal_attention(False)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_block_count", with_full_attention)
+    with pytest.raises(BadInput, match="from the earlier ones alone"):
+        logits(write_tiny_model(tmp_path / "m.gguf"), WINDOWS[0])
+
+
 def test_more_than_a_context_holds_is_refused(tiny):
     with load(tiny) as model:
         with pytest.raises(ValueError, match="120 rows of logits"):
@@ -137,7 +166,7 @@ def test_a_window_longer_than_a_table_of_positions_is_bad_input(tiny, tmp_path):
 def memory(request, monkeypatch):
     """With no GPU at hand, host memory goes through the calls that device memory needs."""
     if request.param == "device":
-        monkeypatch.setattr(capi, "_is_host", lambda buffer: False)
+        monkeypatch.setattr(nodes, "_is_host", lambda buffer: False)
 
 
 def test_a_tap_reads_the_operands_of_each_experts_product(tmp_path, memory):
@@ -207,12 +236,36 @@ def test_a_model_too_large_for_the_gpu_stays_on_the_cpu(
     assert load(tiny, gpu_layers=asked).gpu_layers == applied
 
 
+CARD = devices.Device(devices.GPU, "CUDA", 24, b"0000:01:00.0")
+INTEGRATED = devices.Device(devices.INTEGRATED_GPU, "Vulkan", 32, b"Vulkan1")
+
+
+@pytest.mark.parametrize(
+    ("found", "usable"),
+    [
+        ([CARD, CARD._replace(identity=b"0000:02:00.0")], 48),
+        ([CARD, CARD._replace(backend="Vulkan")], 24),
+        ([CARD, INTEGRATED], 24),
+        ([INTEGRATED, INTEGRATED._replace(backend="ROCm")], 32),
+    ],
+)
+def test_only_the_gpus_that_the_engine_would_use_count(monkeypatch, found, usable):
+    monkeypatch.setattr(devices, "devices", lambda: found)
+    assert capi.gpu_memory() == usable
+
+
+def test_the_properties_of_the_real_cpu_device_are_read():
+    (cpu,) = (device for device in devices.devices() if device.kind == devices.CPU)
+    assert (cpu.backend, cpu.identity) == ("CPU", b"CPU")
+    assert cpu.memory == pytest.approx(psutil.virtual_memory().total, rel=0.01)
+
+
 def test_another_tensor_layout_is_refused(monkeypatch):
-    fields = list(capi._Tensor._fields_)
+    fields = list(nodes._Tensor._fields_)
     fields.insert(2, ("inserted", ctypes.c_int64))
-    monkeypatch.setattr(capi, "_Tensor", type("Moved", (ctypes.Structure,), {"_fields_": fields}))
+    monkeypatch.setattr(nodes, "_Tensor", type("Moved", (ctypes.Structure,), {"_fields_": fields}))
     with pytest.raises(BadInput, match="lays out its tensors"):
-        capi._check_tensor_layout()
+        nodes._check_tensor_layout()
 
 
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q4_0", "Q6_K", "IQ4_NL", "IQ2_XXS"])

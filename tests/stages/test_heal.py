@@ -171,7 +171,7 @@ def test_the_student_stream_is_the_healed_model(
 
 def test_tensors_in_a_devices_memory_give_the_same_bytes(make, heal, monkeypatch):
     on_host = heal(make("qwen2moe"))
-    monkeypatch.setattr(capi, "_is_host", lambda buffer: False)
+    monkeypatch.setattr(capi.nodes, "_is_host", lambda buffer: False)
     assert heal(make("qwen2moe")).donor.read_bytes() == on_host.donor.read_bytes()
 
 

@@ -89,6 +89,11 @@ class Model:
                 f"The engine cannot make room for {tokens} tokens of {self.path}: {error}"
             ) from None
         self._open.callback(session.close)
+        if not session.predicts:
+            raise BadInput(
+                f"{self.path} does not predict each token from the earlier ones alone. "
+                "Embedding, diffusion and encoder models cannot be run."
+            )
         return Context(self, session, guard, length, batch, outputs)
 
 
