@@ -78,10 +78,19 @@ class Audit:
             causes[step.name] = own + stale_upstream(step, self.lineage, causes)
         return causes
 
+    def steps_of(self, kind: str) -> list[Step]:
+        return [step for step in self.protocol.steps if step.kind == kind]
+
+    def fresh_steps_of(self, kind: str) -> list[Step]:
+        return [step for step in self.steps_of(kind) if not self.causes[step.name]]
+
     def fresh_record(self, name: str) -> Record:
         if self.causes.get(name, True):
             raise NoEvidence(f'"{name}" has no fresh record.')
         return self.entries[name].record
+
+    def fresh_metrics(self, name: str, model: type[Metrics]) -> Metrics:
+        return typed(model, self.fresh_record(name).metrics, name)
 
     def digest(self, name: str) -> str:
         if name not in self.artifacts:

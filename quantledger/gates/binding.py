@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from quantledger.gates import equivalence, speed
 from quantledger.gates.audit import Audit, Finding, NoEvidence
 from quantledger.gates.freshness import input_causes
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.gates import Label
 from quantledger.schemas.protocol import Step
 from quantledger.schemas.record import Record
-
-SUMMARY_KIND = "kld-summary"
 
 
 def fresh(audit: Audit) -> Finding:
@@ -30,12 +29,8 @@ def bound(audit: Audit) -> Finding:
     missing = [name for name in audit.protocol.release if name not in audit.artifacts]
     finding.faults += [f'The release file "{name}" is missing.' for name in missing]
     checks = [_measurement(audit, step, candidate) for step, candidate in audit.measurements]
-    checks += [
-        _comparison(audit, step) for step in audit.steps.values() if step.kind == SUMMARY_KIND
-    ]
-    checks += [
-        _sweep(audit, step) for step in audit.steps.values() if step.kind == speed.SWEEP_KIND
-    ]
+    checks += [_comparison(audit, step) for step in audit.steps_of(kinds.KLD_SUMMARY)]
+    checks += [_sweep(audit, step) for step in audit.steps_of(kinds.SWEEP)]
     finding.labels += equivalence.labels(audit)
     _release_is_what_was_measured(audit, finding)
     for text, count in sorted(audit.scorings.items()):
@@ -50,25 +45,25 @@ def bound(audit: Audit) -> Finding:
 
 
 def _release_is_what_was_measured(audit: Audit, finding: Finding) -> None:
-    steps = [step for step in audit.protocol.steps if step.kind != equivalence.EQUIVALENT_KIND]
+    steps = [step for step in audit.protocol.steps if step.kind != kinds.EQUIVALENT]
     examined = [name for step in steps for name in step.examined()]
+    if not examined:
+        return
     # A command that yields figures may be about anything that it reads.
-    figures = [step for step in steps if step.config.get("metrics") or step.kind == "function"]
+    figures = [step for step in steps if step.config.get("metrics") or step.kind == kinds.FUNCTION]
     read = [link.source for step in figures for link in step.inputs.values()]
     digests = {audit.artifacts[name].sha256 for name in examined + read if name in audit.artifacts}
-    for step in audit.protocol.steps:
-        if step.kind != equivalence.EQUIVALENT_KIND or audit.causes[step.name]:
-            continue
+    for step in audit.fresh_steps_of(kinds.EQUIVALENT):
         if digests.issuperset(map(audit.digest, step.sources(Relation.DATA))):
             digests.update(map(audit.digest, step.examined()))
     released = {n: audit.artifacts[n] for n in audit.protocol.release if n in audit.artifacts}
     unmeasured = [name for name, artifact in released.items() if artifact.sha256 not in digests]
-    if examined and unmeasured and len(unmeasured) == len(released):
+    if unmeasured and len(unmeasured) == len(released):
         finding.faults.append(
             f"The figures are about {', '.join(dict.fromkeys(examined))},"
             f" and none is about a release file: {', '.join(unmeasured)}."
         )
-    for name in unmeasured if examined else ():
+    for name in unmeasured:
         if released[name].path.lower().endswith(".gguf"):
             finding.labels.append(Label(subject=name, text="released, but not measured"))
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from quantledger.gates.audit import Audit, Finding, NoEvidence, typed
+from quantledger.gates.audit import Audit, Finding, NoEvidence
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.gates import DisjointGate, Label
 from quantledger.schemas.metrics import OverlapMetrics, WindowOverlap
 from quantledger.schemas.protocol import Step
 
-OVERLAP_KIND = "overlap"
 LONGEST_SHARED_RUN = 16
 UNKNOWN_CALIBRATION = "calibration unknown"
 _WINDOWS_NAMED = 10
@@ -16,7 +16,7 @@ _WINDOWS_NAMED = 10
 
 def disjoint(audit: Audit, gate: DisjointGate) -> Finding:
     finding = Finding()
-    checks = [step for step in audit.protocol.steps if step.kind == OVERLAP_KIND]
+    checks = audit.steps_of(kinds.OVERLAP)
     for step, candidate in audit.measurements:
         if step.sources(Relation.WINDOWS):
             finding.faults += _unchecked(audit, step, candidate, checks)
@@ -35,6 +35,18 @@ def disjoint(audit: Audit, gate: DisjointGate) -> Finding:
     return finding
 
 
+def overlapping(audit: Audit, score: Step, model: str) -> set[str]:
+    """The step's windows whose scored span overlaps the model's calibration data."""
+    calibration = audit.lineage.calibration(model)
+    return {
+        window.window
+        for check in audit.fresh_steps_of(kinds.OVERLAP)
+        if _same_windows(check, score) and _calibration_of(check) in calibration
+        for window in audit.fresh_metrics(check.name, OverlapMetrics).overlapping
+        if window.scored
+    }
+
+
 def _unchecked(audit: Audit, step: Step, candidate: str, checks: list[Step]) -> Iterator[str]:
     _, reference = audit.lineage.reference_chain(step)
     for name in audit.lineage.undeclared(candidate, reference):
@@ -45,12 +57,15 @@ def _unchecked(audit: Audit, step: Step, candidate: str, checks: list[Step]) -> 
     covered = {
         _calibration_of(check)
         for check in checks
-        if check.sources(Relation.WINDOWS) == step.sources(Relation.WINDOWS)
-        and check.config.get("n") in range(1, LONGEST_SHARED_RUN + 1)
+        if _same_windows(check, step) and check.config.get("n") in range(1, LONGEST_SHARED_RUN + 1)
     }
     for name in audit.lineage.calibration(candidate):
         if name not in covered:
             yield f'The windows of "{step.name}" were not checked against "{name}".'
+
+
+def _same_windows(check: Step, score: Step) -> bool:
+    return check.sources(Relation.WINDOWS) == score.sources(Relation.WINDOWS)
 
 
 def _calibration_of(check: Step) -> str:
@@ -59,7 +74,7 @@ def _calibration_of(check: Step) -> str:
 
 
 def _judge_overlap(audit: Audit, check: Step, gate: DisjointGate, finding: Finding) -> None:
-    found = typed(OverlapMetrics, audit.fresh_record(check.name).metrics, check.name)
+    found = audit.fresh_metrics(check.name, OverlapMetrics)
     source = _calibration_of(check)
     refused = [
         window

@@ -1,30 +1,26 @@
 """Carries figures over to a file that a record shows to be the same model as a measured one."""
 
+from collections.abc import Iterator
+
 from quantledger.gates.audit import Audit
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.gates import Label
 
-EQUIVALENT_KIND = "equivalent"
 
-
-def labels(audit: Audit) -> list[Label]:
+def labels(audit: Audit) -> Iterator[Label]:
     """One for each fresh record. A stale or failed one carries nothing over."""
-    found = []
-    for step in audit.protocol.steps:
-        if step.kind == EQUIVALENT_KIND and not audit.causes[step.name]:
-            keys = step.config.get("ignore_keys")
-            caveat = ""
-            if keys and isinstance(keys, list):
-                caveat = (
-                    f", if {', '.join(map(str, keys))} cannot change them, as the plan declares"
-                )
-            found += [
-                Label(
-                    subject=model,
-                    text=f'"{step.name}" shows that it has the tensors, tokenizer and architecture'
-                    f' of "{measured}", so the figures of "{measured}" hold for it{caveat}',
-                )
-                for model in step.sources(Relation.CANDIDATE)
-                for measured in step.sources(Relation.DATA)
-            ]
-    return found
+    for step in audit.fresh_steps_of(kinds.EQUIVALENT):
+        keys = step.config.get("ignore_keys")
+        caveat = ""
+        if keys and isinstance(keys, list):
+            caveat = f", if {', '.join(map(str, keys))} cannot change them, as the plan declares"
+        yield from (
+            Label(
+                subject=model,
+                text=f'"{step.name}" shows that it has the tensors, tokenizer and architecture'
+                f' of "{measured}", so the figures of "{measured}" hold for it{caveat}',
+            )
+            for model in step.sources(Relation.CANDIDATE)
+            for measured in step.sources(Relation.DATA)
+        )

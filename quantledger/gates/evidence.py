@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from quantledger.gates.audit import Audit, Finding, NoEvidence, typed
+from quantledger.schemas import kinds
 from quantledger.schemas.evidence import FINDINGS_KEY, FIT_FOR_RELEASE, Findings
 from quantledger.schemas.gates import CompleteGate, Label, ReleaseGate
 
-EVIDENCE_KIND = "evidence"
 IMPORTED = "imported, not measured here"
 
 _UNFIT = {
@@ -53,7 +53,7 @@ def release(audit: Audit, gate: ReleaseGate, overridden: Collection[str]) -> Fin
 
 
 def imported_labels(audit: Audit, stages: list[str]) -> list[Label]:
-    imported = [stage for stage in stages if audit.fresh_record(stage).kind == EVIDENCE_KIND]
+    imported = [stage for stage in stages if audit.fresh_record(stage).kind == kinds.EVIDENCE]
     return [Label(subject=stage, text=IMPORTED) for stage in imported]
 
 
@@ -68,10 +68,10 @@ def _discrepancies(stage: str, findings: Findings) -> list[str]:
     if findings.coverage is None:
         return []
     coverage = findings.coverage
-    kinds = {"missing": coverage.missing, "extra": coverage.extra, "repeated": coverage.repeated}
+    faults = {"missing": coverage.missing, "extra": coverage.extra, "repeated": coverage.repeated}
     return [
-        f'"{stage}" has {found.count} {kind} of {coverage.expected} expected items'
+        f'"{stage}" has {found.count} {fault} of {coverage.expected} expected items'
         + (f": {', '.join(found.examples)}." if found.examples else ".")
-        for kind, found in kinds.items()
+        for fault, found in faults.items()
         if found.count
     ]

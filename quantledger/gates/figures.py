@@ -1,13 +1,13 @@
 """Gates on figures. A sampled figure is judged by the worse end of its interval."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from quantledger.gates import speed
 from quantledger.gates.audit import Audit, Finding, NoEvidence
-from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.divergence import Divergence, divergence
 from quantledger.gates.evidence import imported_labels
+from quantledger.gates.metric_paths import dig, split_metric
+from quantledger.schemas import kinds
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.gates import (
     ImprovesGate,
@@ -26,38 +26,14 @@ from quantledger.schemas.metrics import (
 )
 
 _SELECTORS = {
-    SUMMARY_KIND: ("candidate", "domain"),
-    speed.SWEEP_KIND: ("candidate", "level", "prompt_tokens"),
+    kinds.KLD_SUMMARY: ("candidate", "domain"),
+    kinds.SWEEP: ("candidate", "level", "prompt_tokens"),
 }
 _NO_POOL = {
     "clean": "its calibration is unknown, or no window was checked and found clean",
     "domain_mean": "its engine gives no figures by domain",
 }
 _NO_INTERVAL = "has no interval to judge it by: there are too few windows, or it never has one."
-
-
-def split_metric(metric: str, stages: Collection[str]) -> tuple[str, str]:
-    """Into a stage's name, which may hold dots, and a path in its metrics."""
-    stage = metric
-    while "." in stage:
-        stage = stage.rpartition(".")[0]
-        if stage in stages:
-            return stage, metric[len(stage) + 1 :]
-    choices = [name for name in stages if "/" not in name]
-    hint = suggest(stage, choices)
-    raise NoEvidence(f'"{metric}" is not a stage\'s name, a dot and one of its metrics.{hint}')
-
-
-def dig(value: Any, path: str) -> Any:
-    """Follow dotted keys and list indices. None if the path leads nowhere."""
-    if isinstance(value, dict) and path in value:
-        return value[path]
-    for part in path.split("."):
-        if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
-            value = value[int(part)]
-        else:
-            value = value.get(part) if isinstance(value, dict) else None
-    return value
 
 
 def threshold(audit: Audit, gate: ThresholdGate) -> Finding:
@@ -85,13 +61,13 @@ def _readings(
             raise NoEvidence(f"{gate.metric} has no `{selector}` to select.")
     exact = []
     if usage:
-        for step in [name for name in audit.steps if name.partition("/")[0] == stage]:
+        for step in [name for name in audit.steps if stage in (name, name.partition("/")[0])]:
             used = audit.fresh_record(step).model_dump(include={"usage"})
             value = _number(dig(used, path), f"{step}.{path}", used["usage"] or ())
             exact.append((f"{step}.{path} is {value:.10g}", value))
-    elif record.kind == SUMMARY_KIND:
+    elif record.kind == kinds.KLD_SUMMARY:
         yield from _sampled(divergence(audit, stage), gate, path)
-    elif record.kind == speed.SWEEP_KIND:
+    elif record.kind == kinds.SWEEP:
         selected = gate.model_dump(include=set(takes))
         exact = speed.readings(record.metrics, path, stage=stage, **selected)
     else:

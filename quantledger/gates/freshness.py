@@ -6,9 +6,11 @@ from typing import Any
 from quantledger.schemas.artifact import Artifact
 from quantledger.schemas.environment import Identity
 from quantledger.schemas.gates import Cause, CauseKind
+from quantledger.schemas.listing import listed
 from quantledger.schemas.protocol import Step
 from quantledger.schemas.record import Record
 
+_MEMBERS_NAMED = 3
 _ENDINGS = {
     "failed": "failed",
     "stopped": "was stopped by the watchdog",
@@ -110,8 +112,7 @@ def _file(
 def _changed_members(recorded: Artifact, now: Artifact) -> str:
     before, after = ({(m.name, m.sha256) for m in side.members} for side in (recorded, now))
     names = sorted({name for name, _ in before ^ after})
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f", in {', '.join(names[:3])}{more}" if names else ""
+    return f", in {listed(names, _MEMBERS_NAMED)}" if names else ""
 
 
 def _environment(step: Step, recorded: Identity, now: Identity) -> Iterator[Cause]:

@@ -6,6 +6,7 @@ from functools import partial
 from quantledger.gates import binding, evidence, figures, frozen
 from quantledger.gates.audit import Audit, Finding, NoEvidence
 from quantledger.gates.disjoint import disjoint
+from quantledger.gates.metric_paths import stages_judged
 from quantledger.schemas.gates import (
     CompleteGate,
     DisjointGate,
@@ -41,17 +42,9 @@ def judge(audit: Audit) -> list[Verdict]:
     for name, gate in gates:
         verdict = _verdict(name, partial(_check, audit, gate, overridden), gate.override)
         if verdict.outcome == "overridden":
-            overridden.update(stages_judged(gate, list(audit.steps)))
+            overridden.update(stages_judged(gate, audit.steps))
         verdicts.append(verdict)
     return verdicts
-
-
-def stages_judged(gate: Gate, stages: list[str]) -> list[str]:
-    if isinstance(gate, CompleteGate | ReleaseGate):
-        return gate.evidence
-    if isinstance(gate, DisjointGate):
-        return []
-    return [stage for stage in stages if gate.metric.startswith(f"{stage}.")]
 
 
 def _check(audit: Audit, gate: Gate, overridden: set[str]) -> Finding:

@@ -47,6 +47,9 @@ class Lineage:
         silent = [member for member, told in self._told(name) if told.calibration is None]
         return [member for member in silent if member not in exempt]
 
+    def calibration_is_known(self, name: str, reference: str | None) -> bool:
+        return not (self.unknown(name) or self.undeclared(name, reference))
+
     def reference_chain(self, step: Step) -> tuple[list[Step], str | None]:
         """The steps that prepared a measurement's reference, and the model behind them."""
         steps: list[Step] = []

@@ -11,7 +11,6 @@ from quantledger.schemas.protocol import Step
 from quantledger.schemas.record import Record
 from quantledger.schemas.speed import Level, Speeds, SweepMetrics
 
-SWEEP_KIND = "sweep"
 UNBOUND = "unbound"
 
 

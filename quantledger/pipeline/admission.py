@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from quantledger.errors import Refused, StageFailed
-from quantledger.gates.judge import judge, stages_judged
+from quantledger.gates.judge import judge
+from quantledger.gates.metric_paths import stages_judged
 from quantledger.pipeline.plan import Plan
 from quantledger.pipeline.survey import Standing, Survey
 from quantledger.pipeline.workspace import Workspace
@@ -18,9 +19,11 @@ def require_qualified(step: Step, survey: Survey, standings: Mapping[str, Standi
     for name in required:
         if causes := standings[name].causes:
             raise Refused(f'It requires "{name}", which is stale: {causes[0].message}')
-    gates = survey.plan.protocol.gates
-    for verdict in judge(survey.audit()) if required else ():
-        judged = stages_judged(gates[verdict.gate], required) if verdict.gate in gates else []
+    if not required:
+        return
+    audit, gates = survey.audit(), survey.plan.protocol.gates
+    for verdict in judge(audit):
+        judged = stages_judged(gates[verdict.gate], audit.steps) if verdict.gate in gates else []
         if verdict.outcome != "passed" and (names := [name for name in judged if name in required]):
             raise Refused(
                 f'It requires "{names[0]}", which fails "{verdict.gate}": {verdict.reasons[0]}'

@@ -11,12 +11,14 @@ from quantledger.formats import files
 from quantledger.formats.strict_json import digest_json
 from quantledger.gates.audit import Audit
 from quantledger.gates.judge import judge
-from quantledger.pipeline import receipts
+from quantledger.pipeline.envelopes import SigningKey, is_envelope, seal, unseal
 from quantledger.pipeline.freezing import freeze, refuse_drift, require_recorded_lock
+from quantledger.pipeline.generated import require_ours, write_generated
 from quantledger.pipeline.journal import recover
 from quantledger.pipeline.loading import load_plan
 from quantledger.pipeline.machine import Machine
 from quantledger.pipeline.plan import Plan
+from quantledger.pipeline.receipts import audit_statement
 from quantledger.pipeline.runner import Run
 from quantledger.pipeline.survey import Standing, Survey
 from quantledger.pipeline.workspace import Workspace
@@ -95,18 +97,16 @@ def gate(plan: Plan, workspace: Workspace) -> Judged:
 
 
 def write_receipt(
-    judged: Judged, workspace: Workspace, path: Path, key: receipts.SigningKey | None = None
+    judged: Judged, workspace: Workspace, path: Path, key: SigningKey | None = None
 ) -> bytes:
     """Return its payload. An override enters the ledger before any receipt shows it."""
     _record_overrides(judged, workspace)
-    payload = receipts.audit_statement(judged.audit, judged.verdicts, workspace.ledger.head())
+    payload = audit_statement(judged.audit, judged.verdicts, workspace.ledger.head())
     # An equal one may carry a signature, which is worth more than a fresh copy.
-    if key or not (
-        path.is_file() and receipts.is_envelope(path) and receipts.unseal(path).payload == payload
-    ):
-        receipts.require_ours(path, receipts.is_envelope)
+    if key or not (path.is_file() and is_envelope(path) and unseal(path).payload == payload):
+        require_ours(path, is_envelope)
         with _keeping_earlier(path, workspace):
-            receipts.write_generated(path, receipts.envelope(payload, key), receipts.is_envelope)
+            write_generated(path, seal(payload, key), is_envelope)
     return payload
 
 
@@ -115,7 +115,7 @@ def run_audit(run: Run, name: str) -> Finished:
     from quantledger.pipeline.reporting import is_report, write_report
 
     receipt, report = (run.plan.out / f"{name}.{end}" for end in ("receipt.json", "report.md"))
-    receipts.require_ours(report, is_report)
+    require_ours(report, is_report)
     with closing(run.machine()) as machine:
         run.plan = _in_force(run.plan, run.workspace, machine)
     audit = run.go().audit()

@@ -1,7 +1,9 @@
 """Compares the files that a receipt names with those in a folder, or on the hub."""
 
 import os
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from quantledger.errors import BadInput
@@ -9,8 +11,9 @@ from quantledger.ledger.hashing import hash_files
 from quantledger.pipeline import hub
 from quantledger.pipeline.locations import BOOKKEEPING, LITTER, files_below
 from quantledger.schemas.gates import Check
+from quantledger.schemas.listing import listed
 
-_NAMES_SHOWN = 20
+_listed = partial(listed, most=20)
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,7 @@ class Wanted:
 
 def check_files(wanted: list[Wanted], where: str) -> Check:
     if where.startswith(hub.SCHEME):
-        address = hub.Address.parse(where)
-        below = f"{address.path}/" if address.path else ""
-        on_hub = hub.hub_digests(address).items()
-        digests = {
-            path.removeprefix(below): sha256 for path, sha256 in on_hub if path.startswith(below)
-        }
+        digests = _hub_digests(hub.Address.parse(where))
         method = f"by the sha256 values that the hub states for {where}; nothing was downloaded"
     else:
         digests, method = folder_digests(wanted, Path(where)), "hashed again from their bytes"
@@ -57,20 +55,29 @@ def check_files(wanted: list[Wanted], where: str) -> Check:
             faults.append(f"The release file {file.path} could not be checked: {why}.")
         else:
             unchecked.append(file.path)
-    listed = {file.path for file in wanted}
-    for folder in sorted({file.part_of for file in wanted if file.released and file.part_of}):
-        present = digests if where.startswith(hub.SCHEME) else _names_below(Path(where), folder)
-        added = [name for name in present if name.startswith(f"{folder}/") and name not in listed]
-        if added:
-            faults.append(
-                f"The folder {folder} holds files that are no part of it: {_listed(added)}."
-            )
+    faults += _additions(wanted, where, digests)
     if not matched and not faults:
         faults.append(f"None of its files is in {where}.")
     details = [*faults, f"Matching, {method}: {_listed(matched) or 'none'}.", *renamed]
     if unchecked:
         details.append(f"Not there, so not checked: {_listed(unchecked)}.")
     return Check(name="files", outcome="failed" if faults else "passed", details=details)
+
+
+def _additions(wanted: list[Wanted], where: str, found: Collection[str]) -> Iterator[str]:
+    """A released folder may hold nothing else, since a loader could run or read it."""
+    paths = {file.path for file in wanted}
+    for folder in sorted({file.part_of for file in wanted if file.released and file.part_of}):
+        present = found if where.startswith(hub.SCHEME) else _names_below(Path(where), folder)
+        added = [name for name in present if name.startswith(f"{folder}/") and name not in paths]
+        if added:
+            yield f"The folder {folder} holds files that are no part of it: {_listed(added)}."
+
+
+def _hub_digests(address: hub.Address) -> dict[str, str | None]:
+    below = f"{address.path}/" if address.path else ""
+    on_hub = hub.hub_digests(address).items()
+    return {path.removeprefix(below): sha256 for path, sha256 in on_hub if path.startswith(below)}
 
 
 def folder_digests(wanted: list[Wanted], folder: Path) -> dict[str, str | None]:
@@ -100,9 +107,3 @@ def _names_below(root: Path, folder: str) -> list[str]:
     if not (root / folder).is_dir() or not (root / folder).resolve().is_relative_to(root.resolve()):
         return []
     return [f"{folder}/{name}" for name in files_below(root / folder, LITTER | BOOKKEEPING)]
-
-
-def _listed(paths: list[str]) -> str:
-    unique = list(dict.fromkeys(paths))
-    more = f" and {len(unique) - _NAMES_SHOWN} more" if len(unique) > _NAMES_SHOWN else ""
-    return ", ".join(unique[:_NAMES_SHOWN]) + more

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from quantledger.errors import BadInput
 from quantledger.gates.audit import NoEvidence
-from quantledger.gates.binding import SUMMARY_KIND
-from quantledger.gates.figures import split_metric
 from quantledger.gates.judge import UNCONDITIONAL
+from quantledger.gates.metric_paths import split_metric
 from quantledger.ledger.redact import Redactor
+from quantledger.schemas import kinds
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.gates import CompleteGate, DisjointGate, Gate, ReleaseGate
 from quantledger.schemas.protocol import Step
@@ -43,7 +43,7 @@ def _gate_mistakes(gate: Gate, steps: Mapping[str, Step]) -> Iterator[str]:
         except NoEvidence as lack:
             yield str(lack)
             return
-        measured = step.config.get("names") if step.kind == SUMMARY_KIND else None
+        measured = step.config.get("names") if step.kind == kinds.KLD_SUMMARY else None
         for model in (gate.candidate, getattr(gate, "baseline", None)):
             if model and isinstance(measured, list) and model not in measured:
                 hint = suggest(model, map(str, measured))

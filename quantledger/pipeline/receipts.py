@@ -1,51 +1,28 @@
-"""Makes receipts and detached signatures, and opens them again without trusting them."""
+"""Makes the in-toto Statements of receipts and of detached signatures."""
 
-import base64
-import json
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from quantledger import __version__
-from quantledger.errors import BadInput, Refused
-from quantledger.formats import files
-from quantledger.formats.strict_json import canonical, digest_json, parse_json, read_json
+from quantledger.errors import BadInput
+from quantledger.formats.strict_json import canonical, digest_json
 from quantledger.gates.audit import Audit
+from quantledger.pipeline.envelopes import SigningKey, is_envelope, seal
+from quantledger.pipeline.generated import write_generated
 from quantledger.pipeline.locations import Location, describe
 from quantledger.schemas.artifact import Artifact, Member
-from quantledger.schemas.explain import explain
 from quantledger.schemas.gates import Verdict
 from quantledger.schemas.protocol import Protocol
 from quantledger.schemas.receipt import (
     AUDIT_TYPE,
-    PAYLOAD_TYPE,
     SIGNED_FILES_TYPE,
     STATEMENT_TYPE,
-    Envelope,
-    Receipt,
-    SignedFiles,
 )
 from quantledger.schemas.record import Head
 
 TOOL = f"quantledger {__version__}"
-
-
-@dataclass(frozen=True)
-class SigningKey:
-    pem: bytes
-    name: str
-
-
-@dataclass(frozen=True)
-class Sealed:
-    """An envelope, decoded. Signatures are over these exact payload bytes."""
-
-    payload: bytes
-    signatures: list[bytes]
 
 
 def audit_statement(audit: Audit, verdicts: list[Verdict], head: Head | None) -> bytes:
@@ -75,7 +52,7 @@ def sign_file(path: Path, key: SigningKey) -> Path:
         raise BadInput(f"{path} does not exist, is empty, or lacks a shard.")
     statement = _statement(artifact.files(), SIGNED_FILES_TYPE, {"tool": TOOL})
     signature = path.with_name(f"{path.name}.sig")
-    write_generated(signature, envelope(canonical(statement), key), is_envelope)
+    write_generated(signature, seal(canonical(statement), key), is_envelope)
     return signature
 
 
@@ -94,71 +71,3 @@ def subjects(protocol: Protocol, artifacts: Mapping[str, Artifact]) -> list[Memb
     about = [file for artifact in released for file in artifact.files()]
     steps = digest_json([step.name for step in protocol.steps])
     return about or [Member(name="plan", sha256=steps, size=0)]
-
-
-def envelope(payload: bytes, key: SigningKey | None = None) -> bytes:
-    signatures = []
-    if key is not None:
-        from quantledger.ledger.signing import sign
-
-        signatures.append(sign(payload, key.pem, key.name).model_dump())
-    encoded = base64.b64encode(payload).decode()
-    document = {"payloadType": PAYLOAD_TYPE, "payload": encoded, "signatures": signatures}
-    return json.dumps(document, indent=2).encode() + b"\n"
-
-
-def unseal(path: Path) -> Sealed:
-    try:
-        found = Envelope.model_validate(read_json(path))
-    except ValidationError as error:
-        raise BadInput(f"{path} is not a receipt: {explain(error, Envelope)}") from None
-    try:
-        return Sealed(_decode(found.payload), [_decode(each.sig) for each in found.signatures])
-    except ValueError:
-        raise Refused(f"{path} is damaged: its payload or a signature is not base64.") from None
-
-
-def _decode(text: str) -> bytes:
-    """DSSE allows both base64 alphabets."""
-    return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
-
-
-def open_statement(payload: bytes) -> Receipt | SignedFiles:
-    try:
-        statement = parse_json(payload, "Its payload")
-    except BadInput as error:
-        raise Refused(str(error)) from None
-    kind = statement.get("predicateType") if isinstance(statement, dict) else None
-    if kind not in (AUDIT_TYPE, SIGNED_FILES_TYPE):
-        raise Refused(f"Its kind, {str(kind)[:80]}, is not one that {TOOL} knows.")
-    model = Receipt if kind == AUDIT_TYPE else SignedFiles
-    try:
-        opened: Receipt | SignedFiles = model.model_validate(statement)
-    except ValidationError as error:
-        raise Refused(f"It does not follow the schema: {explain(error, model)}") from None
-    if kind == AUDIT_TYPE and statement["predicate"].pop("digest") != digest_json(statement):
-        raise Refused("It was edited: its content does not match its own digest.")
-    return opened
-
-
-def is_envelope(path: Path) -> bool:
-    try:
-        unseal(path)
-    except (BadInput, Refused):
-        return False
-    return True
-
-
-def require_ours(path: Path, is_ours: Callable[[Path], bool]) -> None:
-    """A generated file replaces only an earlier one of its kind."""
-    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_ours(path))):
-        raise BadInput(
-            f"{path} exists and quantledger did not write it, so it will not be replaced."
-        )
-
-
-def write_generated(path: Path, content: bytes, is_ours: Callable[[Path], bool]) -> None:
-    if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
-        return
-    require_ours(path, is_ours)
-    files.write(path, content)

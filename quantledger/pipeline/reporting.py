@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quantledger.errors import BadInput, Refused
 from quantledger.formats import files
-from quantledger.pipeline.receipts import write_generated
+from quantledger.pipeline.generated import write_generated
 from quantledger.reports import markdown
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.receipt import Receipt

@@ -12,13 +12,13 @@ from typing import Any, Literal
 from quantledger.errors import BadInput, Refused
 from quantledger.formats import files
 from quantledger.gates.audit import Audit
-from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.freshness import flatten
 from quantledger.ledger.redact import SECRET_MARK
 from quantledger.pipeline import hub
 from quantledger.pipeline.file_checks import Wanted, folder_digests
 from quantledger.pipeline.locations import LITTER, Location
 from quantledger.pipeline.plan import Plan, validated
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Artifact, Relation
 from quantledger.schemas.base import JsonObject, Model
 from quantledger.schemas.plan import FileTable
@@ -164,7 +164,7 @@ def compare(recorded: Audit, again: Audit, tolerance: float) -> list[Reproduced]
 
 
 def _measures(step: Step) -> bool:
-    return step.kind == SUMMARY_KIND or bool(step.sources(Relation.CANDIDATE))
+    return step.kind == kinds.KLD_SUMMARY or bool(step.sources(Relation.CANDIDATE))
 
 
 def _compare_step(

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from quantledger.errors import BadInput
-from quantledger.gates.disjoint import OVERLAP_KIND
 from quantledger.gates.lineage import Lineage
 from quantledger.ledger.redact import Redactor
 from quantledger.pipeline import hub
@@ -19,6 +18,7 @@ from quantledger.pipeline.order import ordered
 from quantledger.pipeline.plan import Plan, validated
 from quantledger.pipeline.scorings import bind_to_choices
 from quantledger.pipeline.settings import plan_settings
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.explain import suggest
 from quantledger.schemas.plan import FileTable, PlanFile
@@ -281,7 +281,7 @@ class _Resolver:
             for name, step in steps.items()
         }
         # Overlap is quick to find, and best known before hours of work on the wrong text.
-        first = [name for name, step in steps.items() if step.kind == OVERLAP_KIND]
+        first = [name for name, step in steps.items() if step.kind == kinds.OVERLAP]
         return [steps[name] for name in ordered(needs, first)], stages
 
     def _makers(self, links: Iterable[Link]) -> list[str]:

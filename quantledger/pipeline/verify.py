@@ -4,14 +4,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from quantledger.errors import BadInput, Refused
+from quantledger.formats.strict_json import digest_json, parse_json
 from quantledger.gates import consistency
 from quantledger.ledger.keys import digest_of_members, hash_of, key_of, recipe_of
-from quantledger.pipeline import receipts
+from quantledger.pipeline.envelopes import Sealed, unseal
 from quantledger.pipeline.file_checks import Wanted, check_files
+from quantledger.pipeline.receipts import TOOL, subjects
+from quantledger.schemas.explain import explain
 from quantledger.schemas.gates import Check, all_accepted
 from quantledger.schemas.protocol import Protocol
-from quantledger.schemas.receipt import AuditPredicate, Receipt, SignedFiles
+from quantledger.schemas.receipt import (
+    AUDIT_TYPE,
+    SIGNED_FILES_TYPE,
+    AuditPredicate,
+    Receipt,
+    SignedFiles,
+)
 
 
 @dataclass(frozen=True)
@@ -38,27 +49,15 @@ class Verification:
 
 def verify(path: Path, demands: Demands) -> Verification:
     try:
-        sealed = receipts.unseal(path)
-        statement = receipts.open_statement(sealed.payload)
+        sealed = unseal(path)
+        statement = _open_statement(sealed.payload)
     except Refused as refusal:
-        return Verification([_check("content", [str(refusal)], "")], [], None)
+        return Verification([_failed("content", refusal)], [], None)
     if isinstance(statement, SignedFiles):
         return _verify_signed_files(path, sealed, statement, demands)
 
     predicate = statement.predicate
-    checks = [
-        _check("content", _content_faults(statement), "It follows the schema and its own digest."),
-        _check(
-            "chain",
-            [*_record_faults(predicate), *consistency.chain_faults(predicate)],
-            f"Its {len(predicate.records)} records match their hashes, keys and neighbours.",
-        ),
-        _check("links", consistency.link_faults(predicate), "Outputs and inputs link up as shown."),
-        _check(
-            "verdicts", consistency.verdict_faults(predicate), "Judged again, they are the same."
-        ),
-        _signature(sealed, demands.key),
-    ]
+    checks = [*_consistency(statement), _signature(sealed, demands.key)]
     if demands.plan is not None:
         faults = consistency.plan_faults(predicate.protocol, demands.plan)
         checks.append(_check("plan", faults, "Its gates and stages are the plan's."))
@@ -71,17 +70,38 @@ def verify(path: Path, demands: Demands) -> Verification:
 
 def sound_receipt(path: Path) -> Receipt:
     """A receipt that agrees with itself, whatever its verdicts are."""
-    found = verify(path, Demands())
-    for check in found.checks:
+    try:
+        statement = _open_statement(unseal(path).payload)
+    except Refused as refusal:
+        raise Refused(f"{path} fails its check of content. {refusal}") from None
+    if isinstance(statement, SignedFiles):
+        raise BadInput(f"{path} is a detached signature, not a receipt.")
+    for check in _consistency(statement):
         if check.outcome == "failed":
             raise Refused(f"{path} fails its check of {check.name}. {check.details[0]}")
-    if found.receipt is None:
-        raise BadInput(f"{path} is a detached signature, not a receipt.")
-    return found.receipt
+    return statement
+
+
+def _open_statement(payload: bytes) -> Receipt | SignedFiles:
+    try:
+        statement = parse_json(payload, "Its payload")
+    except BadInput as error:
+        raise Refused(str(error)) from None
+    kind = statement.get("predicateType") if isinstance(statement, dict) else None
+    if kind not in (AUDIT_TYPE, SIGNED_FILES_TYPE):
+        raise Refused(f"Its kind, {str(kind)[:80]}, is not one that {TOOL} knows.")
+    model = Receipt if kind == AUDIT_TYPE else SignedFiles
+    try:
+        opened: Receipt | SignedFiles = model.model_validate(statement)
+    except ValidationError as error:
+        raise Refused(f"It does not follow the schema: {explain(error, model)}") from None
+    if kind == AUDIT_TYPE and statement["predicate"].pop("digest") != digest_json(statement):
+        raise Refused("It was edited: its content does not match its own digest.")
+    return opened
 
 
 def _verify_signed_files(
-    path: Path, sealed: receipts.Sealed, statement: SignedFiles, demands: Demands
+    path: Path, sealed: Sealed, statement: SignedFiles, demands: Demands
 ) -> Verification:
     if demands.key is None or demands.plan is not None:
         raise BadInput(f"{path} is a detached signature: check it with --key, and with no --plan.")
@@ -93,9 +113,25 @@ def _verify_signed_files(
     return Verification([_signature(sealed, demands.key), files], [], None)
 
 
+def _consistency(receipt: Receipt) -> list[Check]:
+    predicate = receipt.predicate
+    return [
+        _check("content", _content_faults(receipt), "It follows the schema and its own digest."),
+        _check(
+            "chain",
+            [*_record_faults(predicate), *consistency.chain_faults(predicate)],
+            f"Its {len(predicate.records)} records match their hashes, keys and neighbours.",
+        ),
+        _check("links", consistency.link_faults(predicate), "Outputs and inputs link up as shown."),
+        _check(
+            "verdicts", consistency.verdict_faults(predicate), "Judged again, they are the same."
+        ),
+    ]
+
+
 def _content_faults(receipt: Receipt) -> Iterator[str]:
     predicate = receipt.predicate
-    expected = receipts.subjects(predicate.protocol, predicate.artifacts)
+    expected = subjects(predicate.protocol, predicate.artifacts)
     if [(s.name, s.digest.sha256) for s in receipt.subject] != [
         (f.name, f.sha256) for f in expected
     ]:
@@ -113,7 +149,7 @@ def _record_faults(predicate: AuditPredicate) -> Iterator[str]:
             yield f"The key of record {record.number} is not that of its config and inputs."
 
 
-def _signature(sealed: receipts.Sealed, key: Path | None) -> Check:
+def _signature(sealed: Sealed, key: Path | None) -> Check:
     if key is None:
         state = "It is signed" if sealed.signatures else "It is not signed"
         return _unchecked(
@@ -124,7 +160,7 @@ def _signature(sealed: receipts.Sealed, key: Path | None) -> Check:
     try:
         key_id = require_signature(sealed.payload, sealed.signatures, key)
     except Refused as refusal:
-        return _check("signature", [str(refusal)], "")
+        return _failed("signature", refusal)
     return _check("signature", [], f"Signed with the key in {key} ({key_id[:16]}).")
 
 
@@ -141,6 +177,10 @@ def _wanted(predicate: AuditPredicate) -> Iterator[Wanted]:
 def _check(name: str, faults: Iterable[str], otherwise: str) -> Check:
     found = list(faults)
     return Check(name=name, outcome="failed" if found else "passed", details=found or [otherwise])
+
+
+def _failed(name: str, refusal: Refused) -> Check:
+    return Check(name=name, outcome="failed", details=[str(refusal)])
 
 
 def _unchecked(name: str, detail: str) -> Check:

@@ -7,11 +7,11 @@ from functools import cache, partial
 from typing import Any
 
 from quantledger.gates.audit import Audit
-from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.freshness import flatten
 from quantledger.reports import exports, markdown, overview, results
 from quantledger.reports.readings import Reading, readings
 from quantledger.reports.text import Table
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.receipt import AuditPredicate
 
@@ -146,7 +146,7 @@ def _explained(
 def _ahead(audit: Audit, stage: str, models: set[str]) -> set[str]:
     """The stages and files that a figure depends on. Other candidates are not among them."""
     seen, steps = {stage}, [audit.steps[stage]]
-    is_summary = steps[0].kind == SUMMARY_KIND
+    is_summary = steps[0].kind == kinds.KLD_SUMMARY
     for step in steps:
         for link in step.inputs.values():
             maker = audit.lineage.producer.get(link.source)
@@ -161,7 +161,7 @@ def _ahead(audit: Audit, stage: str, models: set[str]) -> set[str]:
 
 def _yardstick(audit: Audit, stage: str, ahead: set[str]) -> frozenset[str]:
     """The digests of the windows and of the reference model."""
-    is_summary = audit.steps[stage].kind == SUMMARY_KIND
+    is_summary = audit.steps[stage].kind == kinds.KLD_SUMMARY
     names = [
         name
         for step, _ in audit.measurements

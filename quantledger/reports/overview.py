@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from quantledger.gates.audit import Audit
-from quantledger.gates.evidence import EVIDENCE_KIND, IMPORTED
+from quantledger.gates.evidence import IMPORTED
 from quantledger.reports.results import OVERLAPS, divergences, fresh_entries, left_out
 from quantledger.reports.text import Table, duration, size
+from quantledger.schemas import kinds
 from quantledger.schemas.gates import Check, Label, Verdict, all_accepted
 from quantledger.schemas.receipt import AuditPredicate
 
@@ -40,7 +41,7 @@ def caveats(audit: Audit, verdicts: Sequence[Verdict]) -> list[Caveat]:
     # Evidence that no gate judges has no label from a verdict.
     entries = fresh_entries(audit).items()
     labels += [
-        Label(subject=n, text=IMPORTED) for n, e in entries if e.record.kind == EVIDENCE_KIND
+        Label(subject=n, text=IMPORTED) for n, e in entries if e.record.kind == kinds.EVIDENCE
     ]
     for stage, measured in divergences(audit):
         labels += [Label(subject=stage, text=text) for text in left_out(measured)]

@@ -6,19 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantledger.gates.audit import Audit, NoEvidence
-from quantledger.gates.disjoint import UNKNOWN_CALIBRATION
-from quantledger.gates.divergence import Divergence, overlapping
-from quantledger.gates.evidence import EVIDENCE_KIND, IMPORTED
+from quantledger.gates.disjoint import UNKNOWN_CALIBRATION, overlapping
+from quantledger.gates.divergence import Divergence
+from quantledger.gates.evidence import IMPORTED
 from quantledger.gates.freshness import flatten
 from quantledger.gates.speed import UNBOUND
 from quantledger.reports import results
 from quantledger.reports.text import Table, figure
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.metrics import POOLS, Comparison, Figures, Interval, KldMetrics
 from quantledger.schemas.speed import Speeds, SweepMetrics
 
 _SOURCES = {
-    EVIDENCE_KIND: IMPORTED,
+    kinds.EVIDENCE: IMPORTED,
     "command": "printed by its command",
     "function": "returned by its function",
     "explain": "from generating on one prompt",
@@ -90,7 +91,7 @@ def readings(audit: Audit) -> Iterator[Reading]:
 def of_record(audit: Audit, stage: str) -> Iterator[Reading]:
     """The numbers among its metrics, outside lists."""
     step, record = audit.steps[stage], audit.entries[stage].record
-    labels = [IMPORTED] if record.kind == EVIDENCE_KIND else []
+    labels = [IMPORTED] if record.kind == kinds.EVIDENCE else []
     if step.sources(Relation.WINDOWS):
         models = step.sources(Relation.CANDIDATE)
         labels += _unknown(audit, models)

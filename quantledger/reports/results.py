@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from quantledger.gates.audit import Audit, Metrics, NoEvidence, typed
-from quantledger.gates.binding import SUMMARY_KIND
 from quantledger.gates.disjoint import UNKNOWN_CALIBRATION
 from quantledger.gates.divergence import Divergence, divergence
 from quantledger.gates.divergence import model_of as model_of
-from quantledger.gates.equivalence import EQUIVALENT_KIND
-from quantledger.gates.speed import SWEEP_KIND
 from quantledger.reports.frontier import frontier
 from quantledger.reports.text import Table, figure, size
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.metrics import CandidateFigures, Figures, KldMetrics, Pair
 from quantledger.schemas.record import Entry
@@ -34,20 +32,20 @@ def fresh_metrics(audit: Audit, kind: str, model: type[Metrics]) -> Iterator[tup
 
 def divergences(audit: Audit) -> Iterator[tuple[str, Divergence]]:
     for name, entry in fresh_entries(audit).items():
-        if entry.record.kind == SUMMARY_KIND:
+        if entry.record.kind == kinds.KLD_SUMMARY:
             with suppress(NoEvidence):
                 yield name, divergence(audit, name)
 
 
 def sweeps(audit: Audit) -> Iterator[tuple[str, SweepMetrics]]:
-    return fresh_metrics(audit, SWEEP_KIND, SweepMetrics)
+    return fresh_metrics(audit, kinds.SWEEP, SweepMetrics)
 
 
 def released(audit: Audit) -> list[str]:
     """The release files, and the models whose figures a fresh record carries over to them."""
     names = list(audit.protocol.release)
     for step in reversed(audit.protocol.steps):
-        linked = step.kind == EQUIVALENT_KIND and not audit.causes[step.name]
+        linked = step.kind == kinds.EQUIVALENT and not audit.causes[step.name]
         if linked and set(step.sources(Relation.CANDIDATE)) & set(names):
             names += step.sources(Relation.DATA)
     return names

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from quantledger.gates.audit import Audit, NoEvidence, typed
-from quantledger.gates.speed import SWEEP_KIND, UNBOUND
+from quantledger.gates.speed import UNBOUND
 from quantledger.reports.text import Table, figure
+from quantledger.schemas import kinds
 from quantledger.schemas.speed import Flag, Level, SpeedRun, SweepMetrics
 
 _FLAGS: dict[Flag, str] = {
@@ -21,7 +22,7 @@ _PLACE = ["Subject", "Prompt", "Streams"]
 def tables(audit: Audit) -> Iterator[tuple[str, list[Table], str]]:
     """Each fresh sweep's name, its tables, and the notes that belong under them."""
     for step in audit.protocol.steps:
-        if step.kind == SWEEP_KIND:
+        if step.kind == kinds.SWEEP:
             try:
                 found = typed(SweepMetrics, audit.fresh_record(step.name).metrics, step.name)
             except NoEvidence:

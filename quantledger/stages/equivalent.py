@@ -8,7 +8,7 @@ from quantledger.errors import BadInput, Refused
 from quantledger.formats.gguf_diff import diff_tensors, differing_keys
 from quantledger.formats.gguf_header import SPLIT_KEYS, read_model
 from quantledger.formats.gguf_summary import CHAT_TEMPLATE_KEYS, tokenizer_digest
-from quantledger.gates.equivalence import EQUIVALENT_KIND
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Sha256, Strings
 from quantledger.stages.base import Job, Stage
@@ -28,7 +28,7 @@ class EquivalentMetrics(Model):
 
 
 class Equivalent(Stage):
-    kind = EQUIVALENT_KIND
+    kind = kinds.EQUIVALENT
     version = 1
 
     # As a candidate it is a release file by default, and takes the place of `measured` as one.

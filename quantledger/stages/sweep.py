@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quantledger.errors import BadInput
 from quantledger.formats.gguf_header import read_shards
-from quantledger.gates.speed import SWEEP_KIND
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Strings
 from quantledger.schemas.program import Program
@@ -41,7 +41,7 @@ _Series = Annotated[
 
 
 class Sweep(Stage):
-    kind = SWEEP_KIND
+    kind = kinds.SWEEP
     version = 1
     timed = True
 

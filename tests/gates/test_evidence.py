@@ -1,169 +1,128 @@
-import hashlib
-import json
+"""The gates `complete` and `release`."""
 
 import pytest
 
-from tests.forgery import statement
+from quantledger.gates.judge import judge
+from tests.gates.simulator import failed, labels, passed
 
-PLAN = """
-[inputs]
-model = "model.bin"
-result = "result.json"
-other = "other.json"
-shape = "schema.json"
-
-[stages.outside]
-kind = "evidence"
-file = "result"
-schema = "shape"
-binds = { "/model/sha256" = "model" }
-equals = [{ pointer = "/run", file = "other", other = "/id" }]
-items = "/items"
-item_id = "/id"
-expected = ["a", "b"]
-
-[gates.accurate]
-kind = "threshold"
-metric = "outside.scores.accuracy"
-min = 0.5
-
-[gates.covered]
-kind = "complete"
-evidence = "outside"
-
-[gates.fit]
-kind = "release"
-evidence = "outside"
-"""
-RESULT = {
-    "model": {"sha256": hashlib.sha256(b"weights").hexdigest()},
-    "run": "r1",
-    "scores": {"accuracy": 0.75, "What is the private prompt?": 1},
-    "items": [{"id": "a", "prompt": "a private prompt", "tokens": [31337]}, {"id": "b"}],
+FIT = {
     "synthetic": False,
     "complete": True,
     "verified": True,
-    "skipped": [],
+    "skipped": False,
     "overridden": False,
 }
+NONE = {"count": 0, "examples": []}
+COVERED = {"expected": 9, "missing": NONE, "extra": NONE, "repeated": NONE}
 
 
-@pytest.fixture
-def audit(project):
-    project.plan(PLAN)
-    project.write("model.bin", "weights")
-    project.write("other.json", '{"id": "r1"}')
-    project.write(
-        "schema.json", '{"required": ["scores"], "properties": {"run": {"type": "string"}}}'
-    )
-    project.write("result.json", json.dumps(RESULT))
-    return project
-
-
-def failures(project, **changes):
-    project.write("result.json", json.dumps(RESULT | changes))
-    gates = project("run", "--json", status=1).json["gates"]
-    return {
-        gate["gate"]: " ".join(gate["reasons"]) for gate in gates if gate["outcome"] == "failed"
-    }
-
-
-def test_its_numbers_are_labelled_as_imported_and_its_text_stays_out(audit):
-    assert "outside: imported, not measured here" in audit("run").out
-    assert "| outside.scores.accuracy | 0.75 | imported, not measured here |" in audit.read(
-        "out/audit.report.md"
-    )
-    content = statement(audit / "out/audit.receipt.json")
-    assert "private" not in json.dumps(content["predicate"]["records"])
-    assert [subject["name"] for subject in content["subject"]] == ["model.bin"]
-    audit("verify", "out/audit.receipt.json")
-    assert audit("reproduce", "out/audit.receipt.json", "--json").json["reproduced"]
-
-
-def test_evidence_does_not_follow_a_changed_model(audit):
-    audit("run")
-    audit.write("model.bin", "other weights")
-    audit("gate", status=1)
-    assert 'result.json is not about "model"' in audit("run", status=1).err
+def evidence(sim, name="tasks", coverage=COVERED, about="q4", **flags):
+    metrics = {"accuracy": 0.5, "$evidence": {"flags": FIT | flags, "coverage": coverage}}
+    sim.run(name, "evidence", subject=about, metrics=metrics)
+    sim.release = ["q4"]
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("kind", "reason"),
     [
-        ({"run": "r2"}, "/run in ./result.json differs from /id in ./other.json"),
-        ({"run": 5}, 'breaks ./schema.json at /run (type: "string")'),
-        ({"model": {}}, "no value at /model/sha256"),
+        ("complete", '"tasks" covers all 9 items, once each.'),
+        ("release", '"tasks" is stated to be real, complete and verified.'),
     ],
 )
-def test_a_broken_binding_or_schema(audit, changes, message):
-    assert message in failures(audit, **changes)["fresh"]
+def test_fit_evidence_passes_as_imported(sim, kind, reason):
+    evidence(sim)
+    verdict = sim.gate(kind, evidence="tasks")
+    assert passed(verdict) == [reason]
+    assert labels(verdict) == ["tasks: imported, not measured here"]
 
 
+@pytest.mark.parametrize("kind", ["complete", "release"])
+@pytest.mark.parametrize("fault", ["missing", "extra", "repeated"])
+def test_items_that_do_not_match_in_any_of_the_stages(sim, kind, fault):
+    evidence(sim, "named", COVERED | {fault: {"count": 2, "examples": ["a", "b"]}})
+    evidence(sim, "unnamed", COVERED | {fault: {"count": 1, "examples": []}})
+    evidence(sim)
+    assert failed(sim.gate(kind, evidence=["named", "unnamed", "tasks"])) == [
+        f'"named" has 2 {fault} of 9 expected items: a, b.',
+        f'"unnamed" has 1 {fault} of 9 expected items.',
+    ]
+
+
+def test_only_complete_needs_a_list_of_items(sim):
+    evidence(sim, coverage=None)
+    passed(sim.gate("release", evidence="tasks"))
+    assert failed(sim.gate("complete", evidence="tasks")) == [
+        '"tasks" names no `items` and no `expected` ones.'
+    ]
+
+
+@pytest.mark.parametrize("kind", ["complete", "release"])
 @pytest.mark.parametrize(
-    ("changes", "message"),
+    ("stage", "reason"),
     [
-        ({"synthetic": True}, "is synthetic"),
-        ({"complete": False}, "is incomplete"),
-        ({"verified": False}, "is unverified"),
-        ({"verified": "false"}, "does not say whether it is unverified"),
-        ({"skipped": 2}, "skipped items"),
-        ({"overridden": True}, "passed by override"),
-        ({"synthetic": None}, "does not say whether it is synthetic"),
+        ("absent", "has no fresh record"),
+        ("count", "is not an evidence stage"),
+        ("odd", "did not record the figures that this gate needs"),
     ],
 )
-def test_the_release_gate(audit, changes, message):
-    found = failures(audit, **changes)
-    assert list(found) == ["fit"]
-    assert message in found["fit"]
-
-
-def test_the_complete_gate_names_missing_extra_and_repeated_items(audit):
-    reason = failures(audit, items=[{"id": "a"}, {"id": "a"}, {"id": "c"}])["covered"]
-    for kind, name in (("missing", "b"), ("extra", "c"), ("repeated", "a")):
-        assert f"1 {kind} of 2 expected items: {name}." in reason
-
-
-@pytest.mark.parametrize("value", [None, "0.9", True, [0.9], 0.25])
-def test_a_metric_that_is_void_or_too_low_fails(audit, value):
-    assert list(failures(audit, scores={"accuracy": value})) == ["accurate"]
+def test_what_is_no_evidence(sim, kind, stage, reason):
+    sim.run("count", metrics={"words": 3})
+    sim.run("odd", metrics={"$evidence": 3})
+    assert failed(sim.gate(kind, evidence=stage)) == [f'"{stage}" {reason}.']
 
 
 @pytest.mark.parametrize(
-    "text", ['{"a": 1, "a": 2}', '{"a": NaN}', '{"a": -Infinity}', '{"a": 1e999}']
+    ("flag", "unfit"),
+    [
+        ("synthetic", "is synthetic"),
+        ("complete", "is incomplete"),
+        ("verified", "is unverified"),
+        ("skipped", "skipped items"),
+        ("overridden", "passed by override"),
+    ],
 )
-def test_json_is_read_strictly(audit, text):
-    audit.write("result.json", text)
-    assert "result.json is not valid JSON" in audit("run", status=2).err
+def test_a_flag_that_is_unfit_or_not_stated(sim, flag, unfit):
+    evidence(sim, **{flag: not FIT[flag]})
+    assert failed(sim.gate("release", evidence="tasks")) == [f'"tasks" {unfit}.']
+    evidence(sim, **{flag: None})
+    assert failed(sim.gate("release", evidence="tasks")) == [
+        f'"tasks" does not say whether it {unfit}. Point `flags.{flag}` at the value that does.'
+    ]
 
 
-def test_a_schema_cannot_reach_beyond_its_own_file(audit):
-    audit.write("schema.json", json.dumps({"$ref": (audit / "other.json").as_uri()}))
-    assert "which it does not hold" in audit("run", status=2).err
+def test_evidence_about_a_file_that_is_not_released(sim):
+    evidence(sim, about="q8")
+    assert failed(sim.gate("release", evidence="tasks")) == [
+        '"tasks" is not bound to any release file.'
+    ]
 
 
-def test_an_override_is_recorded_shown_and_refused_for_release(audit):
-    audit.edit("audit.toml", "min = 0.5", 'min = 0.9\noverride = "known regression"')
-    assert failures(audit) == {"fit": 'A gate on "outside" passed by override.'}
-    audit.plan(audit.read("audit.toml").partition("[gates.fit]")[0])
-    assert "Overridden: known regression" in audit("run").out
-    assert "Overridden: known regression" in audit("verify", "out/audit.receipt.json").out
-    assert "# Audit passed, with overrides" in audit.read("out/audit.report.md")
-    (noted,) = [record for record in audit.records() if record["kind"] == "override"]
-    assert noted["config"]["reason"] == "known regression"
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"kind": "threshold", "metric": "tasks.accuracy", "min": 1},
+        {"kind": "complete", "evidence": "tasks"},
+    ],
+)
+def test_evidence_on_which_another_gate_was_overridden(sim, other):
+    evidence(sim, coverage=None)
+    assert sim.gate(name="z", override="known", **other).outcome == "overridden"
+    assert failed(sim.gate("release", "a", evidence="tasks")) == [
+        'A gate on "tasks" passed by override.'
+    ]
 
 
-def test_the_plan_cannot_contradict_the_evidence(audit):
-    audit.edit("audit.toml", 'items = "/items"', 'items = "/items"\nflags = { synthetic = false }')
-    assert "the evidence does not" in failures(audit, synthetic=True)["fresh"]
+def test_an_override_on_a_stage_with_a_longer_name_does_not_count(sim):
+    evidence(sim)
+    evidence(sim, "tasks.hard")
+    sim.gate("threshold", "z", metric="tasks.hard.accuracy", min=1, override="known")
+    passed(sim.gate("release", evidence="tasks"))
 
 
-def test_evidence_about_another_file_releases_nothing(audit):
-    audit.plan('release = ["other"]\n' + PLAN)
-    assert set(failures(audit)) == {"bound", "fit"}
-
-
-def test_a_prompt_used_as_a_key_stays_out_of_an_error(audit):
-    audit.write(
-        "schema.json", '{"properties": {"scores": {"additionalProperties": {"maximum": 0.9}}}}'
-    )
-    assert "at /scores/… " in failures(audit)["fresh"]
+def test_gates_are_judged_by_name_and_release_gates_last(sim):
+    evidence(sim)
+    sim.gate("release", "a", evidence="tasks")
+    sim.gate("complete", "c", evidence="tasks")
+    sim.gate("threshold", "b", metric="tasks.accuracy", min=0)
+    names = [verdict.gate for verdict in judge(sim.audit)]
+    assert names == ["fresh", "bound", "disjoint", "b", "c", "a"]

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from quantledger.errors import BadInput
 from quantledger.formats.strict_json import parse_json
-from quantledger.gates.figures import dig
+from quantledger.gates.metric_paths import dig
 from quantledger.schemas.program import JSON_PATH
 
 SEARCHED_BYTES = 16 * 2**20
