@@ -1,153 +1,94 @@
-"""`status` and a no-op `run` beside DVC's, and hashing beside hashlib.
+"""`status` and a `run` with nothing to do beside DVC's, and hashing beside hashlib."""
 
-    python benchmarks/ledger.py BIG_FILE --dvc PATH/TO/dvc [--records 100000]
-
-Both tools get the same chain of 20 command stages, each of which depends on BIG_FILE. Commands
-alternate, and each time is the median of seven. Targets: at most half of DVC's time, also with
-`--records` in the ledger, and 90% of hashlib's rate on each core.
-"""
-
-import argparse
-import compileall
 import hashlib
 import json
 import os
 import secrets
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 from pathlib import Path
+from statistics import median
 
-import quantledger
+from benchmarks.harness import QUANTLEDGER, benchmark, run, seconds_of, warm
 from quantledger.ledger.chain import extend_chain
 from quantledger.ledger.hashing import hash_files
 from quantledger.ledger.store import Ledger
 from quantledger.schemas.record import Attempt
 
-STAGES = 20
-OURS = str(Path(sys.executable).with_name("quantledger"))
 
-
-def seconds(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def call(folder, *argv):
-    quiet = os.environ | {"DVC_NO_ANALYTICS": "1"}
-    subprocess.run(argv, cwd=folder, env=quiet, check=True, capture_output=True)
-
-
-def write_projects(ours, theirs, big):
-    plan, stages = '[inputs]\nbig = "big"\ns0 = "o0"\n', {}
-    for n in range(1, STAGES + 1):
+def write_chain(stages, shared):
+    """The same stages as audit.toml and dvc.yaml. Each reads the one before it, and `shared`."""
+    plan, pipeline = '[inputs]\nshared = "shared"\ns0 = "o0"\n', {}
+    for n in range(1, stages + 1):
         line = f"(cat o{n - 1}; echo {n}) > o{n}"
         plan += (
             f'[stages.s{n}]\nkind = "command"\nargv = ["sh", "-c", "{line}"]\n'
-            f'inputs = ["big", "s{n - 1}"]\noutputs = ["o{n}"]\n'
+            f'inputs = ["shared", "s{n - 1}"]\noutputs = ["o{n}"]\n'
         )
-        stages[f"s{n}"] = {"cmd": line, "deps": ["big", f"o{n - 1}"], "outs": [f"o{n}"]}
-    for folder, name, text in (
-        (ours, "audit.toml", plan),
-        (theirs, "dvc.yaml", json.dumps({"stages": stages})),
-    ):
-        folder.mkdir()
-        (folder / name).write_text(text)
-        (folder / "o0").write_text("start\n")
-        (folder / "big").symlink_to(big)
+        pipeline[f"s{n}"] = {"cmd": line, "deps": ["shared", f"o{n - 1}"], "outs": [f"o{n}"]}
+    Path("audit.toml").write_text(plan)
+    Path("dvc.yaml").write_text(json.dumps({"stages": pipeline}))
+    Path("o0").write_text("start\n")
+    Path("shared").symlink_to(shared)
 
 
-def pad_ledger(folder, count):
+def pad_ledger(records):
     """With later runs of the same stages under other configs, which a look-up must get past."""
-    ledger = Ledger(folder / ".quantledger/ledger.sqlite")
+    ledger = Ledger(Path(".quantledger/ledger.sqlite"))
     fields = set(Attempt.model_fields)
     real = [Attempt(**entry.record.model_dump(include=fields)) for entry in ledger.history()]
     with ledger.database.transaction(write=True) as connection:
-        for n in range(count - len(real)):
+        for n in range(records - len(real)):
             update = {"id": secrets.token_hex(8), "chosen": {"variant": n}}
             extend_chain(connection, real[n % len(real)].model_copy(update=update))
+    ledger.close()
 
 
-def compare(ours, theirs, dvc, records):
-    met = True
-    for command, peer in (("status", "status"), ("run", "repro")):
-        pairs = [
-            (
-                seconds(lambda c=command: call(ours, OURS, c)),
-                seconds(lambda c=peer: call(theirs, dvc, c)),
-            )
-            for _ in range(7)
-        ]
-        mine, peers = map(statistics.median, zip(*pairs, strict=True))
-        print(
-            f"{records:>7,} records  {command:6} {mine:.2f} s,"
-            f" dvc {peer} {peers:.2f} s: {mine / peers:.2f}x"
-        )
-        met &= mine <= peers / 2
-    return met
+@benchmark
+def beside_dvc(big, dvc, stages, records, runs):
+    def ours(*arguments):
+        with chdir("ours"):
+            return run(QUANTLEDGER, *arguments)
+
+    def theirs(*arguments):
+        with chdir("theirs"):
+            return run(dvc, *arguments, env={"DVC_NO_ANALYTICS": "1"})
+
+    def in_turn(command, peer):
+        pairs = [(ours(command).seconds, theirs(peer).seconds) for _ in range(runs)]
+        return dict(zip(("ours", "peer"), map(median, zip(*pairs, strict=True)), strict=True))
+
+    def compared():
+        return {"status": in_turn("status", "status"), "run": in_turn("run", "repro")}
+
+    for folder in map(Path, ("ours", "theirs")):
+        folder.mkdir()
+        with chdir(folder):
+            write_chain(stages, big)
+    theirs("init", "--no-scm")
+    theirs("config", "core.check_update", "false")
+    theirs("repro")
+    ours("run")
+    short = compared()
+    with chdir("ours"):
+        pad_ledger(records)
+    return {"dvc": theirs("--version").printed.strip(), "short": short, "long": compared()}
 
 
-def hashing_share(big, folder):
+@benchmark
+def hashing(big, runs):
     def plain(path):
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256")
 
-    met = True
-    for count in sorted({1, os.cpu_count()}):
-        paths = [folder / f"link{count}-{n}" for n in range(count)]
-        for path in paths:
-            path.symlink_to(big)
-        with ThreadPoolExecutor(count) as pool:
-            pairs = [
-                (
-                    seconds(lambda p=paths: hash_files(p)),
-                    seconds(lambda p=paths: list(pool.map(plain, p))),
-                )
-                for _ in range(3)
-            ]
-        mine, theirs = map(min, zip(*pairs, strict=True))
-        rate = big.stat().st_size / mine / 1e9
-        print(
-            f"hashing {count} at once: {rate:.2f} GB/s on each core, {theirs / mine:.0%} of hashlib"
-        )
-        met &= theirs / mine >= 0.9
-    return met
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("big", type=Path)
-    parser.add_argument("--dvc", required=True)
-    parser.add_argument("--records", type=int, default=100_000)
-    arguments = parser.parse_args()
-    # As pip does for DVC; an editable install may have no bytecode yet.
-    compileall.compile_dir(Path(quantledger.__file__).parent, quiet=1)
-    big, dvc = arguments.big.resolve(), arguments.dvc
-    with tempfile.TemporaryDirectory() as scratch:
-        ours, theirs = Path(scratch, "ours"), Path(scratch, "theirs")
-        write_projects(ours, theirs, big)
-        call(theirs, dvc, "init", "--no-scm")
-        call(theirs, dvc, "config", "core.check_update", "false")
-        first = (
-            seconds(lambda: call(ours, OURS, "run")),
-            seconds(lambda: call(theirs, dvc, "repro")),
-        )
-        print(
-            f"{big.stat().st_size / 1e9:.1f} GB input;"
-            f" first run {first[0]:.1f} s, dvc {first[1]:.1f} s"
-        )
-        met = compare(ours, theirs, dvc, STAGES)
-        if arguments.records > STAGES:
-            pad_ledger(ours, arguments.records)
-            met &= compare(ours, theirs, dvc, arguments.records)
-            print(f"ledger check {seconds(lambda: call(ours, OURS, 'ledger', 'check')):.1f} s")
-        met &= hashing_share(big, Path(scratch))
-    return 0 if met else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    paths = [Path(f"link{core}") for core in range(os.cpu_count())]
+    for path in paths:
+        path.symlink_to(big)
+    warm(big)
+    with ThreadPoolExecutor(len(paths)) as pool:
+        pairs = [
+            (seconds_of(hash_files, paths), seconds_of(lambda: list(pool.map(plain, paths))))
+            for _ in range(runs)
+        ]
+    ours, peer = (big.stat().st_size / min(seconds) for seconds in zip(*pairs, strict=True))
+    return {"ours": ours, "peer": peer}

@@ -34,7 +34,7 @@ def export_records(ledger: Ledger, destination: Path) -> int:
     with (
         files.replacing(destination) as partial,
         partial.open("wb") as file,
-        ledger.database.transaction() as connection,
+        ledger.database.snapshot() as connection,
     ):
         for row in connection.execute(select(records).order_by(records.c.id)):
             record = intact(row._mapping)
@@ -55,7 +55,7 @@ def is_export_of(ledger: Ledger, path: Path) -> bool:
 
 def import_records(ledger: Ledger, source: Path, origin: str, note: Attempt) -> int:
     """Add the records that are new, all or none, and `note` to say so. Return how many."""
-    with ledger.database.transaction(write=True) as connection:
+    with ledger.database.writing() as connection:
         numbers = {
             row.hash: row.number
             for row in connection.execute(select(records.c.hash, records.c.number))

@@ -35,7 +35,7 @@ def check(ledger: Ledger, receipts: Sequence[AuditPredicate] = ()) -> Integrity:
     places: dict[str, _Place] = {}
     imports: list[Imported] = []
     problems = []
-    with ledger.database.transaction() as connection:
+    with ledger.database.snapshot() as connection:
         indexed = _indexed_digests(connection)
         last_id = 0
         for row in connection.execute(select(records).order_by(records.c.id)):

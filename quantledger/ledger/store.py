@@ -14,8 +14,8 @@ from quantledger.ledger.database import Database
 from quantledger.ledger.rows import intact
 from quantledger.schemas.record import Attempt, Entry, Head
 
-REVISION = "0001"
-"""The newest migration."""
+REVISIONS = ("0001",)
+"""Of the migrations, oldest first."""
 
 _LONGEST_PAGE = 4096
 
@@ -24,10 +24,13 @@ class Ledger:
     def __init__(self, path: Path | None) -> None:
         """With no path, a ledger that stays empty."""
         self.database = Database(path)
-        if path is not None and self._revision() != REVISION:
-            from quantledger.ledger.migrations import upgrade
+        if path is None or (revision := self._revision()) == REVISIONS[-1]:
+            return
+        if revision is not None and revision not in REVISIONS:
+            raise BadInput(f"{path} was written by a newer quantledger. Upgrade to open it.")
+        from quantledger.ledger.migrations import upgrade
 
-            upgrade(self.database)
+        upgrade(self.database)
 
     def _rows(self, query: str, *parameters: object) -> list[Row]:
         return self.database.rows(query, *parameters) if self.database.path else []
@@ -40,7 +43,7 @@ class Ledger:
     def append(self, attempt: Attempt) -> Entry:
         from quantledger.ledger.chain import extend_chain
 
-        with self.database.transaction(write=True) as connection:
+        with self.database.writing() as connection:
             return extend_chain(connection, attempt)
 
     def head(self) -> Head | None:

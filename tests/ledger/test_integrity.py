@@ -8,7 +8,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from quantledger.ledger import tables
-from quantledger.ledger.store import REVISION, Ledger
+from quantledger.ledger.store import REVISIONS, Ledger
 from tests.cli_runner import Project
 
 RECEIPT = "out/audit.receipt.json"
@@ -112,9 +112,9 @@ def test_only_a_receipt_shows_a_tail_that_was_cut_with_care(done):
 
 
 def test_the_migrations_give_the_tables_that_the_code_expects(tmp_path):
-    with Ledger(tmp_path / "ledger.sqlite").database.transaction() as connection:
+    with Ledger(tmp_path / "ledger.sqlite").database.snapshot() as connection:
         context = MigrationContext.configure(connection)
-        assert context.get_current_revision() == REVISION
+        assert context.get_current_revision() == REVISIONS[-1]
         assert compare_metadata(context, tables.metadata) == []
 
 

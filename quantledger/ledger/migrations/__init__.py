@@ -7,20 +7,13 @@ from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
-from alembic.util import CommandError
 
-from quantledger.errors import BadInput
 from quantledger.ledger.database import Database
 
 
 def upgrade(database: Database) -> None:
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    with database.transaction(write=True) as connection:
+    with database.writing() as connection:
         config.attributes["connection"] = connection
-        try:
-            command.upgrade(config, "head")
-        except CommandError:
-            raise BadInput(
-                f"{database.path} was written by a newer quantledger. Upgrade to open it."
-            ) from None
+        command.upgrade(config, "head")
