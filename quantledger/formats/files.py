@@ -1,4 +1,4 @@
-"""Writes and moves that leave either the old file or the new one, never a part."""
+"""Whole files: reads up to a limit, and writes that leave the old file or the new, never a part."""
 
 import errno
 import os
@@ -8,10 +8,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from quantledger.errors import BadInput
+
+MAX_KEY_BYTES = 1 << 20
+
 
 def exists(path: Path) -> bool:
     """True for a dangling link too: it is still the user's."""
     return os.path.lexists(path)
+
+
+def read_whole(path: Path, limit: int, kind: str) -> bytes:
+    size = path.stat().st_size if path.is_file() else limit  # a pipe does not know its size
+    if size <= limit:
+        with path.open("rb") as file:
+            if len(data := file.read(size + 1)) <= limit:
+                return data
+    raise too_large(str(path), limit, kind)
+
+
+def too_large(name: str, limit: int, kind: str) -> BadInput:
+    return BadInput(f"{name} is larger than the limit for {kind}, {limit >> 20:,} MiB.")
 
 
 def remove(path: Path) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantledger.errors import BadInput
-from quantledger.formats.ggml_types import Q2_0, TYPES, type_name
+from quantledger.formats.ggml_types import Q2_0, TYPES, tensor_size, type_name
 from quantledger.formats.gguf_header import TensorInfo
 
 _PLAIN = {"F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
@@ -17,6 +17,8 @@ _Q2_0_LEVELS = ((np.arange(256)[:, None] >> [0, 2, 4, 6] & 3) - 1).astype(np.flo
 
 def tensor_bytes(info: TensorInfo) -> NDArray[np.uint8]:
     """Flat, read-only and mapped from the file."""
+    if not info.size:  # an empty range cannot be mapped
+        return np.empty(0, np.uint8)
     return np.asarray(np.memmap(info.path, np.uint8, "r", info.offset, info.size))
 
 
@@ -32,7 +34,8 @@ def dequantize(info: TensorInfo, rows: slice | None = None) -> NDArray[np.float3
     )
     if info.type_id not in TYPES:
         raise unreadable
-    packed = tensor_bytes(info).reshape(prod(info.shape[1:]), -1)[rows or slice(None)]
+    row_bytes = tensor_size(info.type_id, info.shape[:1])
+    packed = tensor_bytes(info).reshape(prod(info.shape[1:]), row_bytes)[rows or slice(None)]
     shape = (len(packed), prod(info.shape[:1])) if rows else info.shape[::-1]
     if not packed.size:
         return np.empty(shape, np.float32)

@@ -15,13 +15,21 @@ from typing import NamedTuple
 
 from quantledger.errors import BadInput
 from quantledger.formats.ggml_types import Q2_0, TYPES, tensor_size
-from quantledger.formats.gguf_metadata import Cursor, Metadata, read_metadata, require_at_most
+from quantledger.formats.gguf_metadata import (
+    Cursor,
+    Metadata,
+    read_metadata,
+    require_at_most,
+    value_type_name,
+)
 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32
 MAX_ALIGNMENT = 1 << 24
 MAX_TENSORS = 1 << 18
 MAX_DIMENSIONS = 4
+MAX_WEIGHTS = 1 << 48
+"""In one tensor. A dimension of zero does not excuse the others."""
 SPLIT_KEYS = "split."
 
 _SHARD_NAME = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
@@ -103,10 +111,7 @@ def _parse(path: Path, cursor: Cursor) -> Header:
         raise ValueError(f"it is version {version}, and only versions 2 and 3 are known")
     require_at_most(tensor_count, MAX_TENSORS, "tensors")
     metadata = read_metadata(cursor, key_count)
-    alignment = _count(metadata, "general.alignment", DEFAULT_ALIGNMENT)
-    if alignment.bit_count() != 1:
-        raise ValueError(f"its alignment, {alignment}, is not a power of two")
-    require_at_most(alignment, MAX_ALIGNMENT, "bytes of alignment")
+    alignment = _alignment(metadata)
 
     entries: dict[str, _Entry] = {}
     for _ in range(tensor_count):
@@ -114,6 +119,7 @@ def _parse(path: Path, cursor: Cursor) -> Header:
         (dimensions,) = cursor.unpack("I")
         require_at_most(dimensions, MAX_DIMENSIONS, f"dimensions for {name!r}")
         *shape, type_id, offset = cursor.unpack(f"{dimensions}QIQ")
+        require_at_most(prod(filter(None, shape)), MAX_WEIGHTS, f"weights for {name!r}")
         if name in entries:
             raise ValueError(f"the tensor {name!r} appears twice")
         if offset % alignment:
@@ -128,8 +134,21 @@ def _parse(path: Path, cursor: Cursor) -> Header:
     }
     # llama-gguf-split leaves a count of 0 in a file that it has merged.
     shards = max(_count(metadata, "split.count", 1), 1)
-    shard = _count(metadata, "split.no", 0)
+    shard = _count(metadata, "split.no", 0) if shards > 1 else 0
+    if shard >= shards:
+        raise ValueError(f"it calls itself shard {shard + 1} of {shards}")
     return Header(path, metadata, tensors, alignment, shard, shards, start)
+
+
+def _alignment(metadata: Metadata) -> int:
+    key = "general.alignment"
+    if key in metadata and (stored := value_type_name(metadata.encoded[key])) != "uint32":
+        raise ValueError(f"its {key} has the type {stored}, not uint32")
+    alignment: int = metadata.get(key, DEFAULT_ALIGNMENT)
+    if alignment.bit_count() != 1:
+        raise ValueError(f"its alignment, {alignment}, is not a power of two")
+    require_at_most(alignment, MAX_ALIGNMENT, "bytes of alignment")
+    return alignment
 
 
 def _count(metadata: Metadata, key: str, default: int) -> int:
@@ -233,23 +252,3 @@ def shard_paths(path: Path) -> list[Path]:
 def read_tensors(path: Path) -> dict[str, TensorInfo]:
     """Over all the shards of a split model."""
     return joined(read_shards(path)).tensors
-
-
-def require_same_vocabulary(a: Path, b: Path) -> None:
-    """Refuse two models in which a token id does not mean the same text."""
-    key = "tokenizer.ggml.tokens"
-    first, second = read_header(a).metadata, read_header(b).metadata
-    for path, metadata in ((a, first), (b, second)):
-        if key not in metadata:
-            raise BadInput(f"{path} has no vocabulary: it is not a model, or not its first shard")
-    if first.encoded[key] == second.encoded[key]:
-        return
-    difference = "some tokens differ in bytes that are not text"
-    if len(first[key]) != len(second[key]):
-        difference = f"{len(first[key]):,} tokens against {len(second[key]):,}"
-    else:
-        for token, (one, other) in enumerate(zip(first[key], second[key], strict=True)):
-            if one != other:
-                difference = f"token {token} is {one!r} against {other!r}"
-                break
-    raise BadInput(f"{a} and {b} have different vocabularies: {difference}")

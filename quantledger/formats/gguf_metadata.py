@@ -7,8 +7,9 @@ from typing import Any
 
 MAX_KEYS = 65_536
 MAX_NAME_BYTES = 65_535
-MAX_ARRAY_ITEMS = 1 << 23
-"""In one array, and of strings and inner arrays over the whole header."""
+MAX_ARRAYS = 1 << 17
+MAX_ITEMS = 1 << 24
+"""Of all the arrays in a header together."""
 MAX_NESTING = 4
 MAX_HEADER_BYTES = 256 << 20
 
@@ -30,7 +31,7 @@ class Cursor:
     def __init__(self, data: bytes | mmap, position: int = 0) -> None:
         self.data = data
         self.position = position
-        self._items_left = MAX_ARRAY_ITEMS
+        self._arrays = self._items = 0
 
     def skip(self, size: int) -> int:
         """Move on, and return where the skipped bytes start."""
@@ -49,24 +50,31 @@ class Cursor:
     def name(self) -> str:
         (length,) = self.unpack("Q")
         require_at_most(length, MAX_NAME_BYTES, "bytes in a name")
-        return self.data[self.skip(length) : self.position].decode()
+        name = self.data[self.skip(length) : self.position]
+        try:
+            return name.decode()
+        except UnicodeDecodeError:
+            raise ValueError(f"the name {name[:60]!r} is not UTF-8") from None
 
     def skip_values(self, value_type: int, count: int, depth: int = 0) -> None:
         if value_type in _SCALARS:
             self.skip(count * struct.calcsize("<" + _SCALARS[value_type]))
-            return
-        if value_type not in (STRING, ARRAY):
-            raise ValueError(f"a metadata value has the unknown type {value_type}")
-        self._items_left -= count
-        require_at_most(MAX_ARRAY_ITEMS - self._items_left, MAX_ARRAY_ITEMS, "metadata items")
-        if value_type == STRING:
+        elif value_type == STRING:
             self._skip_strings(count)
-            return
-        require_at_most(depth + 1, MAX_NESTING, "levels of nested arrays")
+        elif value_type == ARRAY:
+            self._skip_arrays(count, depth + 1)
+        else:
+            raise ValueError(f"a metadata value has the unknown type {value_type}")
+
+    def _skip_arrays(self, count: int, depth: int) -> None:
+        require_at_most(depth, MAX_NESTING, "levels of nested arrays")
+        self._arrays += count
+        require_at_most(self._arrays, MAX_ARRAYS, "arrays")
         for _ in range(count):
             item_type, items = self.unpack("IQ")
-            require_at_most(items, MAX_ARRAY_ITEMS, "items in an array")
-            self.skip_values(item_type, items, depth + 1)
+            self._items += items
+            require_at_most(self._items, MAX_ITEMS, "items in arrays")
+            self.skip_values(item_type, items, depth)
 
     def _skip_strings(self, count: int) -> None:
         # Nearly all the time of reading a header is this loop, so bounds are checked after it.
@@ -126,6 +134,8 @@ def read_metadata(cursor: Cursor, count: int) -> Metadata:
     encoded: dict[str, bytes] = {}
     for _ in range(count):
         key = cursor.name()
+        if not key:
+            raise ValueError("a metadata key is empty")
         if key in encoded:
             raise ValueError(f"the metadata key {key!r} appears twice")
         start = cursor.position

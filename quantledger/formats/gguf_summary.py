@@ -11,6 +11,7 @@ from math import prod
 from quantledger.formats.ggml_types import type_name
 from quantledger.formats.gguf_header import Header, TensorInfo, joined
 from quantledger.formats.gguf_metadata import ARRAY, Metadata, encode_name
+from quantledger.formats.vocabulary import TOKENS_KEY
 from quantledger.schemas.base import Model, Sha256
 
 CHAT_TEMPLATE_KEYS = "tokenizer.chat_template"
@@ -78,7 +79,7 @@ def summarize(shards: list[Header]) -> Summary:
         layers=number("block_count"),
         context_length=number("context_length"),
         experts=number("expert_count"),
-        vocabulary=_items(metadata, "tokenizer.ggml.tokens"),
+        vocabulary=_items(metadata, TOKENS_KEY),
         tokenizer_sha256=tokenizer_digest(metadata),
         by_type=_shares(model, lambda tensor: type_name(tensor.type_id)),
         by_role=_shares(model, role),

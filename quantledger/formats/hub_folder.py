@@ -1,18 +1,21 @@
 """A Hugging Face model folder: its JSON files, and where each safetensors tensor lies."""
 
-import json
 from collections.abc import Iterable
 from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, NonNegativeInt, RootModel, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, RootModel
 
 from quantledger.errors import BadInput
+from quantledger.formats.files import read_whole, too_large
 from quantledger.formats.ggml_types import BF16, F16, F32, tensor_size
 from quantledger.formats.gguf_header import TensorInfo, mapped
+from quantledger.formats.strict_json import MAX_BYTES, parse_within_limits
+from quantledger.schemas.base import ByName
+from quantledger.schemas.explain import validated
 
-MAX_JSON_BYTES = 256 << 20
+MAX_DIMENSIONS = 8
 _FLOAT_TYPES = {"BF16": BF16, "F16": F16, "F32": F32}
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -25,35 +28,24 @@ class Unsupported(BadInput):
 
 
 class _Index(BaseModel):
-    weight_map: dict[str, str]
+    weight_map: ByName[str]
 
 
 class _Stored(BaseModel):
     dtype: str
-    shape: list[NonNegativeInt]
+    shape: list[NonNegativeInt] = Field(max_length=MAX_DIMENSIONS)
     data_offsets: tuple[NonNegativeInt, NonNegativeInt]
 
 
-class _Table(RootModel[dict[str, _Stored]]):
+class _Table(RootModel[ByName[_Stored]]):
     pass
 
 
 def _json_object(path: Path, data: bytes) -> dict[str, Any]:
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} does not hold valid JSON: {error}") from None
+    document = parse_within_limits(data, str(path))
     if not isinstance(document, dict):
         raise BadInput(f"{path} does not hold a JSON object")
     return document
-
-
-def validated(model: type[Parsed], document: object, path: Path) -> Parsed:
-    try:
-        return model.model_validate(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise BadInput(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
 class HubFolder:
@@ -73,18 +65,17 @@ class HubFolder:
             raise BadInput(f"{self.path} has no {name}")
         return self.path / name
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, limit: int, kind: str) -> bytes:
         """The whole of a file that is not weights."""
-        with mapped(self.file(name)) as data:
-            if len(data) > MAX_JSON_BYTES:
-                raise BadInput(f"{self.file(name)} is over the limit of {MAX_JSON_BYTES >> 20} MiB")
-            return data[:]
+        if data := read_whole(self.file(name), limit, kind):
+            return data
+        raise BadInput(f"{self.file(name)} is empty")
 
     def json(self, name: str) -> dict[str, Any]:
-        return _json_object(self.file(name), self.read(name))
+        return _json_object(self.file(name), self.read(name, MAX_BYTES, "JSON"))
 
     def parse(self, name: str, model: type[Parsed]) -> Parsed:
-        return validated(model, self.json(name), self.file(name))
+        return validated(model, self.json(name), str(self.file(name)))
 
     def tensors(self) -> dict[str, TensorInfo]:
         """Shapes are in ggml's order, as for any TensorInfo."""
@@ -109,14 +100,16 @@ def _read_safetensors(path: Path) -> dict[str, TensorInfo]:
     # The safetensors package gives no offsets, and reads BF16 only into PyTorch or JAX.
     with mapped(path) as data:
         start, file_size = 8 + int.from_bytes(data[:8], "little"), len(data)
-        if data[8:9] != b"{" or start > MAX_JSON_BYTES:
+        if data[8:9] != b"{":
             raise BadInput(f"{path} is not a safetensors file; was it cloned without Git LFS?")
+        if start > MAX_BYTES:
+            raise too_large(f"The header of {path}", MAX_BYTES, "JSON")
         if start > file_size:
             raise BadInput(f"{path} is truncated: it ends inside its header")
         table = _json_object(path, data[8:start])
     table.pop("__metadata__", None)
     tensors = {}
-    for name, stored in validated(_Table, table, path).root.items():
+    for name, stored in validated(_Table, table, str(path)).root.items():
         if stored.dtype not in _FLOAT_TYPES:
             raise Unsupported(f"{path}: {name!r} is {stored.dtype}, not BF16, F16 or F32")
         type_id, shape = _FLOAT_TYPES[stored.dtype], tuple(reversed(stored.shape))

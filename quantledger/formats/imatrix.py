@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantledger.errors import BadInput
+from quantledger.formats.files import too_large
 from quantledger.formats.gguf_data import dequantize
-from quantledger.formats.gguf_header import is_gguf, mapped, read_header
+from quantledger.formats.gguf_header import MAX_TENSORS, is_gguf, mapped, read_header
+from quantledger.formats.gguf_metadata import MAX_NAME_BYTES
 
+MAX_BYTES = 8 << 30
 _KEYS = gguf.Keys.IMatrix
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 
@@ -57,6 +60,8 @@ def write_imatrix(path: Path, matrix: ImportanceMatrix, window_length: int) -> N
 
 
 def read_imatrix(path: Path) -> ImportanceMatrix:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise too_large(str(path), MAX_BYTES, "an importance matrix")
     try:
         matrix = _read_gguf(path) if is_gguf(path) else _read_dat(path)
     except ValueError:
@@ -87,8 +92,8 @@ def _read_dat(path: Path) -> ImportanceMatrix:
     """A count; for each weight its name, calls, and mean squares times calls; maybe the windows."""
     with mapped(path) as data:
 
-        def take(size: int) -> bytes:
-            if not 0 < size <= len(data) - data.tell():
+        def take(size: int, most: int = MAX_BYTES) -> bytes:
+            if not 0 < size <= min(most, len(data) - data.tell()):
                 raise ValueError(size)
             return data.read(size)
 
@@ -96,8 +101,13 @@ def _read_dat(path: Path) -> ImportanceMatrix:
             return int.from_bytes(take(4), "little", signed=True)
 
         weights = {}
-        for _ in range(number()):
-            name, calls = take(number()).decode(), number()
+        if (count := number()) > MAX_TENSORS:
+            raise BadInput(
+                f"{path} is not an importance matrix, or has more than the limit of"
+                f" {MAX_TENSORS:,} tensors"
+            )
+        for _ in range(count):
+            name, calls = take(number(), MAX_NAME_BYTES).decode(), number()
             squares = np.frombuffer(take(4 * number()), "<f4")
             weights[name] = Activations(squares[None], np.full((1, 1), max(calls, 1), np.float32))
         return ImportanceMatrix(weights, max(number(), 0) if data.tell() < len(data) else 0)

@@ -1,11 +1,13 @@
 """Logits that another program saved with `numpy.save`, as rows by vocabulary."""
 
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantledger.errors import BadInput
+from quantledger.formats.vocabulary import MAX_VOCABULARY
 
 
 class LogitArray:
@@ -17,6 +19,11 @@ class LogitArray:
         if array.dtype.kind != "f":
             raise BadInput(f"{path} holds {array.dtype}, not floating-point logits")
         self.rows, self.vocabulary = array.shape
+        if self.vocabulary > MAX_VOCABULARY:
+            raise BadInput(
+                f"{path} has rows of {self.vocabulary:,} logits, over the limit of "
+                f"{MAX_VOCABULARY:,}"
+            )
 
     def read(self, rows: slice) -> NDArray[np.floating]:
         """As float32, or float64 if that is needed to hold them."""
@@ -29,5 +36,6 @@ class LogitArray:
             return np.lib.format.open_memmap(self.path, "r")
         except OSError as error:
             raise BadInput(f"{self.path} cannot be read: {error.strerror}") from error
-        except ValueError as error:
+        except (ValueError, OverflowError, MemoryError, SyntaxError, TokenError) as error:
+            # numpy evaluates the header as Python, and allocates what it declares.
             raise BadInput(f"{self.path} is not a whole .npy array: {error}") from error

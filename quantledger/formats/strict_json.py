@@ -9,32 +9,43 @@ from typing import Any, NoReturn
 import rfc8785
 
 from quantledger.errors import BadInput
+from quantledger.formats.files import read_whole, too_large
+from quantledger.formats.parse_limits import require_few_values, require_shallow, too_deep
 
-MAX_BYTES = 256 * 2**20
+MAX_BYTES = 256 << 20
+MAX_VALUES = 1 << 24
 MAX_DEPTH = 100
+VALUE_MARKS = ",[{"
 
 
 def read_json(path: Path) -> Any:
-    if path.stat().st_size > MAX_BYTES:
-        raise BadInput(f"{path} is larger than the limit for JSON, {MAX_BYTES // 2**20} MiB.")
-    return parse_json(path.read_bytes(), str(path))
+    return parse_json(read_whole(path, MAX_BYTES, "JSON"), str(path))
 
 
 def parse_json(data: bytes | str, name: str) -> Any:
-    """Refuse duplicate keys, NaN, infinity and deep nesting, where parsers disagree."""
+    """Refuse duplicate keys, NaN and infinity, where parsers disagree."""
+    return parse_within_limits(
+        data,
+        name,
+        object_pairs_hook=_unique_keys,
+        parse_constant=_refuse_number,
+        parse_float=_finite,
+        parse_int=_integer,
+    )
+
+
+def parse_within_limits(data: bytes | str, name: str, **hooks: Any) -> Any:
+    """Without hooks, this is for files that Python wrote for itself, and that may hold Infinity."""
+    if len(data) > MAX_BYTES:
+        raise too_large(name, MAX_BYTES, "JSON")
+    require_few_values(data, VALUE_MARKS, MAX_VALUES, name)
     try:
-        value = json.loads(
-            data,
-            object_pairs_hook=_unique_keys,
-            parse_constant=_refuse_number,
-            parse_float=_finite,
-            parse_int=_integer,
-        )
-        _limit_depth(value)
+        value = json.loads(data, **hooks)
     except RecursionError:
-        raise BadInput(f"{name} is nested more than {MAX_DEPTH} deep.") from None
+        raise too_deep(name, MAX_DEPTH) from None
     except ValueError as error:
         raise BadInput(f"{name} is not valid JSON: {error}.") from None
+    require_shallow(value, MAX_DEPTH, name)
     return value
 
 
@@ -69,13 +80,3 @@ def _finite(text: str) -> float:
 def _integer(text: str) -> int | float:
     # Canonical JSON has only doubles, and writes 1e20 without a point or an exponent.
     return number if abs(number := int(text)) < 2**53 else _finite(text)
-
-
-def _limit_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        tables = [item for item in level if isinstance(item, dict | list)]
-        if not tables:
-            return
-        level = [v for table in tables for v in (table.values() if type(table) is dict else table)]
-    raise RecursionError

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from quantledger.errors import BadInput
 from quantledger.formats.strict_json import read_json
 from quantledger.schemas.artifact import RelativePath
-from quantledger.schemas.base import Sha256
+from quantledger.schemas.base import ByName, Many, Sha256
 from quantledger.schemas.explain import explain
 
 TOP, RESIDUAL = "top_lp", "resid"
@@ -35,7 +35,7 @@ def _files(split: object) -> object:
 
 
 class Manifest(BaseModel):
-    splits: dict[str, Annotated[list[Shard], BeforeValidator(_files)]]
+    splits: ByName[Annotated[Many[Shard], BeforeValidator(_files)]]
 
 
 def read_teacher_manifest(path: Path) -> tuple[Manifest, list[bool]]:

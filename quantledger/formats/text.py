@@ -15,11 +15,17 @@ from typing import TextIO
 from pydantic import BaseModel, ValidationError
 
 from quantledger.errors import BadInput
+from quantledger.formats.parse_limits import require_few_values
+from quantledger.formats.strict_json import MAX_VALUES, VALUE_MARKS
+from quantledger.schemas.base import Many
 from quantledger.schemas.explain import explain
 
 SINGLE_FILE_DOMAIN = "text"
 _BLOCK_CHARACTERS = 1 << 16
 _LONGEST_RECORD = 1 << 26
+_LONGEST_RUN = 1 << 24
+"""Without a word's end in it. The tokenizer has to take such a run whole."""
+_WORD_END = re.compile(r"\S\s")
 _JSON_RECORDS = re.compile(r'\[\s*\{\s*"|\{\s*(?=").*"(?:text|messages)"\s*:\s*["\[]', re.DOTALL)
 
 
@@ -30,7 +36,7 @@ class Message(BaseModel):
 
 class _Record(BaseModel):
     text: str | None = None
-    messages: list[Message] | None = None
+    messages: Many[Message] | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,13 @@ class Document:
 
     def blocks(self) -> Iterator[str]:
         """The text in pieces, so that a large file is never held whole. Empty for a chat."""
+        run = 0
+        for block in self._blocks():
+            run = 0 if _WORD_END.search(block) else run + len(block)
+            _require_short_run(run, self.path)
+            yield block
+
+    def _blocks(self) -> Iterator[str]:
         if self.record_text is not None:
             for start in range(0, len(self.record_text), _BLOCK_CHARACTERS):
                 yield self.record_text[start : start + _BLOCK_CHARACTERS]
@@ -102,24 +115,39 @@ def _plain_blocks(path: Path) -> Iterator[str]:
                 yield "\n" * held_newlines + body
                 held_newlines = 0
             held_newlines += len(block) - len(body)
+            _require_short_run(held_newlines, path)
+
+
+def _require_short_run(characters: int, path: Path) -> None:
+    if characters > _LONGEST_RUN:
+        raise BadInput(
+            f"{path} has a word or a blank stretch longer than the limit of"
+            f" {_LONGEST_RUN:,} characters"
+        )
 
 
 def _holds_records(path: Path) -> bool:
     """Whether the first line that is not blank is a record."""
     with _opened(path) as file:
-        while (start := file.read(1)).isspace():
-            pass
-        if not start:
+        blank = 0
+        while (block := file.read(_BLOCK_CHARACTERS)).isspace():
+            blank += len(block)
+            _require_short_run(blank, path)
+        if not (opening := block.lstrip()):
             raise BadInput(f"{path} is empty")
-        line = start + file.readline(_LONGEST_RECORD if start == "{" else 0)
-        opening = line[:_BLOCK_CHARACTERS] + file.read(_BLOCK_CHARACTERS)
+        start = opening[0]
+        opening += file.readline(_LONGEST_RECORD if start == "{" else _BLOCK_CHARACTERS)
+    line = opening.partition("\n")[0]
     try:
         _parse_record(line, f"{path}, first record")
     except BadInput:
         # The suffix never changes how a file is read, but it shows what was meant.
         if path.suffix.lower() == ".jsonl":
             raise
-        if _JSON_RECORDS.match(opening) or (start, path.suffix.lower()) == ("[", ".json"):
+        if _JSON_RECORDS.match(opening, 0, 2 * _BLOCK_CHARACTERS) or (
+            start,
+            path.suffix.lower(),
+        ) == ("[", ".json"):
             raise BadInput(
                 f"{path} is JSON, but not JSONL, and its escapes would be read as text."
                 ' Write one {"text": ...} or {"messages": [...]} on each line.'
@@ -146,6 +174,7 @@ def _records(path: Path, domain: str) -> Iterator[Document]:
 def _parse_record(line: str, place: str) -> _Record:
     if len(line) >= _LONGEST_RECORD:
         raise BadInput(f"{place} is longer than the limit of {_LONGEST_RECORD:,} characters")
+    require_few_values(line, VALUE_MARKS, MAX_VALUES, place)
     try:
         record = _Record.model_validate_json(line.rstrip("\n"))
     except ValidationError as error:

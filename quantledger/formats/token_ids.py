@@ -10,22 +10,27 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, RootModel, ValidationError
 
 from quantledger.errors import BadInput
+from quantledger.formats.strict_json import read_json
 from quantledger.schemas.artifact import RelativePath
+from quantledger.schemas.base import Many
 from quantledger.schemas.explain import explain
 
 Tokens = NDArray[np.int32]
 
 MANIFEST = "manifest.json"
+MAX_ENTRIES = 200_000
 _BLOCK_BYTES = 1 << 20
 _SMALL_FILE_BYTES = 1 << 21
 _BLOCKS_AHEAD = 2
-_WORD = re.compile(rb"[^\s,\[\]]+")
+_SEPARATORS = r"\s,;\[\](){}"
+_WORD = re.compile(f"[^{_SEPARATORS}]+".encode())
+_ONLY_IDS = re.compile(f"[0-9{_SEPARATORS}]*", re.ASCII)
 
 
-class ManifestEntry(BaseModel):
+class ManifestEntry(BaseModel, coerce_numbers_to_str=True):
     """`<name>.txt` holds `n_prompt` ids of context, then `n_gen` ids to score."""
 
     name: RelativePath
@@ -34,12 +39,14 @@ class ManifestEntry(BaseModel):
     domain: str | None = None
 
 
+class _Manifest(RootModel[Many[ManifestEntry]]):
+    root: Many[ManifestEntry] = Field(max_length=MAX_ENTRIES)
+
+
 def read_manifest(folder: Path) -> list[ManifestEntry]:
     path = folder / MANIFEST
     try:
-        entries = TypeAdapter(list[ManifestEntry]).validate_json(
-            path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        )
+        entries = _Manifest.model_validate(read_json(path)).root
     except ValidationError as error:
         raise BadInput(
             f"{path} is not a list of {{name, n_prompt, n_gen}}: {explain(error, ManifestEntry)}"
@@ -51,8 +58,13 @@ def read_manifest(folder: Path) -> list[ManifestEntry]:
     return entries
 
 
+def looks_like_ids(text: str) -> bool:
+    start = text[:4096]
+    return bool(_ONLY_IDS.fullmatch(start)) and len(_WORD.findall(start.encode())) >= 32
+
+
 def read_ids(path: Path) -> Iterator[Tokens]:
-    """The ids in a file, in chunks. Whitespace, commas and square brackets separate them."""
+    """The ids in a file, in chunks. Whitespace, commas, semicolons and brackets separate them."""
     total = 0
     # Loading the kernel takes longer than reading a small file word by word.
     large = path.is_file() and path.stat().st_size > _SMALL_FILE_BYTES
@@ -86,6 +98,8 @@ def _scanned(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, Tokens | None]]:
 def _id(word: bytes, number: int, path: Path) -> int:
     if word.isdigit() and (value := int(word.lstrip(b"0")[:11] or 0)) < 2**31:
         return value
+    if b"\0" in word:
+        raise BadInput(f"{path} is not UTF-8 text: it is binary, or was saved as UTF-16.")
     # The message goes into a record, so it gives the place and never the word.
     raise BadInput(
         f"{path}: word {number:,} is not a token id. If the file is text, name a tokenizer."

@@ -1,6 +1,5 @@
 """The windows file: the exact tokens that are checked for overlap and then scored."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,13 +9,10 @@ import numpy as np
 
 from quantledger.errors import BadInput
 from quantledger.formats.array_file import ArrayFile, write_arrays
-from quantledger.formats.gguf_header import read_header
-from quantledger.formats.gguf_metadata import Metadata
 from quantledger.formats.token_ids import Tokens
+from quantledger.formats.vocabulary import vocabulary_digest
 from quantledger.schemas.base import Model, Sha256
 from quantledger.schemas.metrics import WindowsMetrics
-
-_TOKENS_KEY = "tokenizer.ggml.tokens"
 
 
 class Window(Model):
@@ -88,19 +84,3 @@ class WindowSet:
             domains=Counter(window.domain for window in self.windows),
             chat_markers="special tokens" if self.vocabulary else None,
         )
-
-
-def vocabulary(model: Path) -> list[str]:
-    tokens: list[str] = _with_tokenizer(model)[_TOKENS_KEY]
-    return tokens
-
-
-def vocabulary_digest(model: Path) -> str:
-    return hashlib.sha256(_with_tokenizer(model).encoded[_TOKENS_KEY]).hexdigest()
-
-
-def _with_tokenizer(model: Path) -> Metadata:
-    metadata = read_header(model).metadata
-    if _TOKENS_KEY not in metadata:
-        raise BadInput(f"{model} holds no tokenizer")
-    return metadata

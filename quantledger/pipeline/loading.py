@@ -5,8 +5,9 @@ from pathlib import Path
 
 from quantledger.errors import BadInput
 from quantledger.formats.strict_json import read_json
-from quantledger.pipeline.plan import Plan, read_plan_file, validated
+from quantledger.pipeline.plan import Plan, read_plan_file
 from quantledger.pipeline.resolve import resolve
+from quantledger.schemas.explain import validated
 from quantledger.schemas.lock import Lock
 
 

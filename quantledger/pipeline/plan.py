@@ -1,24 +1,18 @@
 """Reads a plan file, and holds a plan once it is resolved."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from quantledger.errors import BadInput
+from quantledger.formats.toml import read_toml
 from quantledger.pipeline.locations import Location
-from quantledger.schemas.explain import explain
+from quantledger.schemas.explain import validated as validated
 from quantledger.schemas.plan import FileTable
 from quantledger.schemas.protocol import Protocol, Step
 from quantledger.schemas.resources import Limits
 from quantledger.stages.base import Stage
-
-MAX_PLAN_BYTES = 4 * 2**20
-
-Table = TypeVar("Table", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -54,20 +48,4 @@ class Plan:
 def read_plan_file(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise BadInput(f"There is no plan {path}. `quantledger init MODEL` writes one.")
-    if path.stat().st_size > MAX_PLAN_BYTES:
-        raise BadInput(f"{path} is larger than the limit for a plan, {MAX_PLAN_BYTES >> 20} MiB.")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not UTF-8 text, which TOML requires.") from None
-    except ValueError as error:
-        raise BadInput(f"{path} is not valid TOML: {error}.") from None
-    except RecursionError:
-        raise BadInput(f"{path} is nested too deeply.") from None
-
-
-def validated(model: type[Table], value: object, within: str = "") -> Table:
-    try:
-        return model.model_validate(value)
-    except ValidationError as error:
-        raise BadInput(explain(error, model, within)) from None
+    return read_toml(path)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from quantledger.schemas.base import Model, Sha256
+from quantledger.schemas.base import Many, Model, Sha256
 
 
 def _stays_inside(path: str) -> str:
@@ -48,7 +48,7 @@ class Artifact(Model):
     sha256: Sha256
     size: int
     layout: Layout = "file"
-    members: list[Member] = []
+    members: Many[Member] = []
     source: str | None = None
     """Its hub address, if it was downloaded, or was deleted here after it was published."""
     revision: str | None = None

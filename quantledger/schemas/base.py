@@ -1,8 +1,8 @@
 """The base model and the small types that the others share."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints
 
 
 class Model(BaseModel):
@@ -18,3 +18,9 @@ Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Strings = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
 """A list that may be typed as one bare string."""
 JsonObject = dict[str, JsonValue]
+
+_Item = TypeVar("_Item")
+Many = Annotated[list[_Item], Field(fail_fast=True)]
+"""A list that may be long. Validation stops at its first mistake, rather than collect them all."""
+ByName = Annotated[dict[str, _Item], Field(fail_fast=True)]
+"""The same for a table."""

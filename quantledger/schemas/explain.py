@@ -2,9 +2,22 @@
 
 import difflib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+
+from quantledger.errors import BadInput
+
+Table = TypeVar("Table", bound=BaseModel)
+
+_MOST_PROBLEMS = 100_000
+
+
+def validated(model: type[Table], value: object, within: str = "") -> Table:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise BadInput(explain(error, model, within)) from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -16,6 +29,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def explain(error: ValidationError, model: type[BaseModel], within: str = "") -> str:
+    if error.error_count() > _MOST_PROBLEMS:  # listing them would take gigabytes
+        return f"{within}: {error.error_count():,} values are wrong.".removeprefix(": ")
     # A misspelt key also shows as a missing one; the misspelling is the cause.
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     parts = [str(part) for part in problem["loc"] if "[" not in str(part)]
@@ -28,6 +43,9 @@ def explain(error: ValidationError, model: type[BaseModel], within: str = "") ->
             return f'{where}unknown key "{last}".{suggest(last, set(keys) - {last})}'
         case "missing":
             return f'{where}the key "{last}" is missing.'
+        case "too_long":
+            limit = problem["ctx"]["max_length"]
+            return f"{where}{last or 'it'} has more than the limit of {limit:,} items."
         case "union_tag_not_found":
             return f'{".".join([*table, last])}: the key "kind" is missing.'
         case "union_tag_invalid":

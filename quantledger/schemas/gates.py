@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, StringConstraints, model_validator
 
-from quantledger.schemas.base import Model, Strings
+from quantledger.schemas.base import Many, Model, Strings
 
 Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -102,8 +102,8 @@ class Verdict(Model):
     outcome: Literal["passed", "failed", "overridden"]
     reasons: list[str]
     override: str | None = None
-    labels: list[Label] = []
-    causes: list[Cause] = []
+    labels: Many[Label] = []
+    causes: Many[Cause] = []
 
 
 class Check(Model):

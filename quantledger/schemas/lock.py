@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from quantledger.schemas.base import JsonObject, Model
+from quantledger.schemas.base import JsonObject, Many, Model
 
 
 class Freezing(Model):
@@ -22,7 +22,7 @@ class Lock(Model):
     commit: str | None
     committed: list[str]
     """The files whose exact bytes that commit was shown to hold."""
-    history: list[Freezing] = Field(min_length=1)
+    history: Many[Freezing] = Field(min_length=1)
 
 
 class Arm(Model):

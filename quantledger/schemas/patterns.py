@@ -12,8 +12,8 @@ from quantledger.schemas.base import Strings
 def checked_pattern(pattern: str) -> str:
     try:
         re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{pattern!r:.200} is not a regular expression: {error}") from None
     return pattern
 
 

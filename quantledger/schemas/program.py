@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, StringConstraints
 
 from quantledger.schemas.base import Model
+from quantledger.schemas.patterns import checked_pattern
 
 Argument = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 VariableName = Annotated[str, StringConstraints(pattern=r"^[^\x00=]+$")]
@@ -15,11 +16,8 @@ JSON_PATH = "$."
 
 
 def _pattern_or_json_path(source: str) -> str:
-    try:
-        if not source.startswith(JSON_PATH) and re.compile(source).groups != 1:
-            raise ValueError("give a pattern with one (group), or a JSON path such as $.loss")
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}") from None
+    if not source.startswith(JSON_PATH) and re.compile(checked_pattern(source)).groups != 1:
+        raise ValueError("give a pattern with one (group), or a JSON path such as $.loss")
     return source
 
 

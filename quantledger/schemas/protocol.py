@@ -1,7 +1,7 @@
 """A plan as the gates and a receipt see it: resolved into steps, with nothing local in it."""
 
 from quantledger.schemas.artifact import Relation
-from quantledger.schemas.base import JsonObject, Model
+from quantledger.schemas.base import ByName, JsonObject, Many, Model
 from quantledger.schemas.gates import Gate
 from quantledger.schemas.lock import Arm, Lock
 
@@ -24,11 +24,16 @@ class Step(Model):
     chosen: JsonObject
     names: JsonObject
     """The config keys that name artifacts, as written."""
-    inputs: dict[str, Link]
+    inputs: ByName[Link]
     outputs: dict[str, str]
     """From role to artifact name."""
     private: bool
     """Its outputs stay in the workspace, and are rebuilt when needed."""
+
+    @property
+    def stage(self) -> str:
+        """The plan's stage that it is, or is a part of."""
+        return self.name.partition("/")[0]
 
     def sources(self, relation: Relation) -> list[str]:
         return [link.source for link in self.inputs.values() if link.relation == relation]
@@ -47,10 +52,10 @@ class Provenance(Model):
 
 
 class Protocol(Model):
-    steps: list[Step]
+    steps: Many[Step]
     """Each comes after all that it reads."""
     declared: dict[str, Provenance]
-    gates: dict[str, Gate]
+    gates: ByName[Gate]
     release: list[str]
     settings: JsonObject = {}
     """What a lock file would pin, by dotted key."""

@@ -5,7 +5,7 @@ from typing import Final, Literal
 from pydantic import Field
 
 from quantledger.schemas.artifact import Artifact, RelativePath
-from quantledger.schemas.base import Model, Sha256
+from quantledger.schemas.base import ByName, Many, Model, Sha256
 from quantledger.schemas.gates import Verdict
 from quantledger.schemas.protocol import Protocol
 from quantledger.schemas.record import Head, Record
@@ -14,6 +14,7 @@ PAYLOAD_TYPE: Final = "application/vnd.in-toto+json"
 STATEMENT_TYPE: Final = "https://in-toto.io/Statement/v1"
 AUDIT_TYPE: Final = "urn:quantledger:audit:v1"
 SIGNED_FILES_TYPE: Final = "urn:quantledger:signed-files:v1"
+MAX_SIGNATURES = 100
 
 
 class Signature(Model, extra="ignore"):
@@ -25,7 +26,7 @@ class Envelope(Model, extra="ignore"):
     payloadType: Literal["application/vnd.in-toto+json"]
     payload: str
     """The Statement's JSON, in base64."""
-    signatures: list[Signature]
+    signatures: list[Signature] = Field(max_length=MAX_SIGNATURES)
 
 
 class Digests(Model):
@@ -39,15 +40,15 @@ class Subject(Model):
 
 class Statement(Model):
     type: Literal["https://in-toto.io/Statement/v1"] = Field(alias="_type")
-    subject: list[Subject] = Field(min_length=1)
+    subject: Many[Subject] = Field(min_length=1)
 
 
 class AuditPredicate(Model):
     tool: str
     protocol: Protocol
-    artifacts: dict[str, Artifact]
+    artifacts: ByName[Artifact]
     """Each named file as it was when the gates were judged."""
-    records: list[Record]
+    records: Many[Record]
     evidence: dict[str, Sha256]
     """From step name to the hash of its record."""
     origins: dict[Sha256, str]
@@ -55,7 +56,7 @@ class AuditPredicate(Model):
     scorings: dict[str, int] = {}
     """How often the ledger has seen each test split scored."""
     head: Head | None
-    verdicts: list[Verdict]
+    verdicts: Many[Verdict]
     digest: Sha256
     """Of the canonical JSON of the Statement without this field."""
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from quantledger.schemas.artifact import Artifact, Relation
-from quantledger.schemas.base import JsonObject, Model, Sha256
+from quantledger.schemas.base import ByName, JsonObject, Model, Sha256
 from quantledger.schemas.environment import Environment
 from quantledger.schemas.resources import Usage
 
@@ -31,7 +31,7 @@ class Attempt(Model):
     """With defaults filled in."""
     chosen: JsonObject
     """The config less its defaults. It is what the key covers, so a new option stales nothing."""
-    inputs: dict[str, Input]
+    inputs: ByName[Input]
     key: Sha256
     environment: Environment
     started: str
@@ -40,7 +40,7 @@ class Attempt(Model):
     outcome: Outcome
     error: str | None = None
     exit_status: int | None = None
-    outputs: dict[str, Artifact] = {}
+    outputs: ByName[Artifact] = {}
     metrics: JsonObject = {}
     usage: Usage | None = None
     log_sha256: Sha256 | None = None

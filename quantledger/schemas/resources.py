@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from quantledger.schemas.base import Model
+from quantledger.schemas.base import Many, Model
 
 
 class Limits(Model):
@@ -36,4 +36,4 @@ class Usage(Model):
     """Bytes of mapped files, such as weights, that were in memory at once."""
     peak_resident: int = 0
     """Own and mapped bytes together, as `top` shows them."""
-    timeline: list[Moment] = Field(default_factory=list)
+    timeline: Many[Moment] = Field(default_factory=list)

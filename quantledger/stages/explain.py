@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from quantledger.errors import BadInput
-from quantledger.formats.gguf_header import require_same_vocabulary
+from quantledger.formats.vocabulary import require_same_vocabulary
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Strings
 from quantledger.schemas.engine import EngineSettings

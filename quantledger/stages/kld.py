@@ -7,7 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from quantledger.formats.gguf_header import read_shards, require_same_vocabulary
+from quantledger.formats.gguf_header import read_shards
+from quantledger.formats.vocabulary import require_same_vocabulary
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject, Strings
 from quantledger.schemas.engine import EngineSettings

@@ -16,6 +16,7 @@ from quantledger.formats.gguf_header import TensorInfo, read_tensors
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Strings
 from quantledger.schemas.outside import LlamaTool, LlamaToolSpec
+from quantledger.schemas.patterns import checked_pattern
 from quantledger.stages.base import Ancestry, Job, Stage
 from quantledger.stages.imatrix import Imatrix, ImatrixOptions
 
@@ -61,11 +62,7 @@ def _overrides(typed: list[str], info: ValidationInfo) -> list[str]:
         pattern, _, name = (part.strip() for part in override.rpartition("="))
         if not pattern:
             raise ValueError(f"{override!r} is not PATTERN=TYPE, such as 'attn_v=Q8_0'")
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-        overrides.append(f"{pattern}={_tensor_type(name, info)}")
+        overrides.append(f"{checked_pattern(pattern)}={_tensor_type(name, info)}")
     return overrides
 
 

@@ -21,7 +21,8 @@ class ReferenceLogits(MayRunOutside):
     engine: LogitEngine = EngineSettings()
 
     def run(self, job: Job) -> ReferenceMetrics:
-        from quantledger.formats.windows import WindowSet, vocabulary_digest
+        from quantledger.formats.vocabulary import vocabulary_digest
+        from quantledger.formats.windows import WindowSet
         from quantledger.stages.measuring import reference
         from quantledger.stages.outside.command_engine import EngineRunner
 

@@ -18,7 +18,8 @@ class Windows(CutsWindows, MayTokenize):
     tokenizer: Annotated[str | None, Relation.DATA] = None
 
     def run(self, job: Job) -> WindowsMetrics:
-        from quantledger.formats.windows import WindowSet, vocabulary_digest
+        from quantledger.formats.vocabulary import vocabulary_digest
+        from quantledger.formats.windows import WindowSet
         from quantledger.stages.measuring.cutting import cut_windows
         from quantledger.stages.measuring.tokenizers import LazyTokenizer
 

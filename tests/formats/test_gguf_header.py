@@ -10,13 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantledger.errors import BadInput
-from quantledger.formats.gguf_header import (
-    read_header,
-    read_tensors,
-    require_same_vocabulary,
-    shard_paths,
-)
+from quantledger.formats.gguf_header import read_header, read_tensors, shard_paths
 from quantledger.formats.gguf_metadata import encode_value
+from quantledger.formats.vocabulary import require_same_vocabulary
 from tests import stock
 from tests.gguf_files import u32, write_gguf
 from tests.tiny_models import MERGES, write_tiny_model
@@ -161,10 +157,10 @@ def test_nested_arrays_are_read_up_to_the_limit(tmp_path):
         ({"tensors": [("b", (40,), 2, bytes(36))]}, "do not fill Q4_0 blocks"),
         ({"tensors": [("b", (1,) * 5, 0, bytes(4))]}, "5 dimensions"),
         ({"alignment": 24}, "not a power of two"),
-        ({"metadata": {"general.alignment": encode_value("x")}}, "not a whole number"),
+        ({"metadata": {"general.alignment": encode_value("x")}}, "type string, not uint32"),
         ({"metadata": {"k": struct.pack("<I", 77)}}, "unknown type 77"),
         ({"metadata": {"k": nested(5)}}, "nested arrays, over the limit of 4"),
-        ({"metadata": {"k": struct.pack("<IIQ", 9, 8, 2**60)}}, "items in an array, over"),
+        ({"metadata": {"k": struct.pack("<IIQ", 9, 8, 2**60)}}, "items in arrays, over"),
         ({"metadata": {"k" * 70_000: u32(1)}}, "bytes in a name, over"),
     ],
 )

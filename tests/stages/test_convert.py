@@ -167,7 +167,7 @@ def test_a_key_can_be_declared_harmless(source, weights):
     [
         ({"num_hidden_layers": 3}, "lacks 'model.layers.2."),
         ({"intermediate_size": 64}, "[96, 64], where config.json calls for [64, 64]"),
-        ({"hidden_size": None}, "config.json: hidden_size: Field required"),
+        ({"hidden_size": None}, 'config.json: the key "hidden_size" is missing'),
         ({"num_attention_heads": 0}, "num_attention_heads: Input should be greater than 0"),
     ],
 )
@@ -184,7 +184,7 @@ def test_a_config_that_does_not_fit_the_weights_is_refused(source, weights, chan
         ("model.safetensors", lambda data: b"version https://git-lfs", "Git LFS"),
         ("model.safetensors", lambda data: data.replace(b'"F32"', b'"I32"'), "is I32"),
         ("config.json", lambda data: b"", "is empty"),
-        ("config.json", lambda data: b"[" * 100_000, "valid JSON"),
+        ("config.json", lambda data: b"[" * 100_000, "limit of 100 levels"),
         ("tokenizer.json", lambda data: data[:-5], "valid JSON"),
     ],
 )
@@ -311,7 +311,7 @@ def test_an_outside_converter_runs_and_is_left_unchanged(source, weights, tmp_pa
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("import torch_is_absent", "status 1: ModuleNotFoundError"),
+        ("import torch_is_absent", "exited with status 1"),
         ("given.outfile.write_text('GGUF')", "reported success, but .* is truncated"),
     ],
 )
@@ -321,6 +321,12 @@ def test_an_outside_converter_s_failure_is_reported(source, weights, tmp_path, b
     assert not (tmp_path / "out.gguf").exists()
 
 
+def test_what_an_outside_converter_says_reaches_the_log(source, weights, capfd):
+    with pytest.raises(StageFailed):
+        convert_outside(source, "import torch_is_absent")
+    assert "No module named 'torch_is_absent'" in capfd.readouterr().err
+
+
 def test_a_missing_python_is_named(source, weights, tmp_path):
-    with pytest.raises(BadInput, match="absent, cannot run"):
+    with pytest.raises(BadInput, match="absent cannot run"):
         convert_outside(source, "", python=str(tmp_path / "absent"))

@@ -10,12 +10,13 @@ from pydantic import BaseModel, Field
 
 from quantledger.errors import BadInput
 from quantledger.formats.gguf_metadata import Value
-from quantledger.formats.hub_folder import HubFolder, Unsupported, validated
+from quantledger.formats.hub_folder import HubFolder, Unsupported
+from quantledger.formats.vocabulary import MAX_VOCABULARY
+from quantledger.schemas.explain import validated
 
 Count = Annotated[int, Field(gt=0, lt=1 << 31)]
 Positive = Annotated[float, Field(gt=0, lt=1e38)]
 MAX_LAYERS = 4096
-MAX_VOCABULARY = 1 << 22
 
 _INERT = {
     "architectures", "attention_dropout", "dtype", "initializer_range", "is_llama_config",
@@ -144,7 +145,7 @@ class _Outline(BaseModel):
 
 
 def read_config(folder: HubFolder, ignored: Collection[str]) -> Llama:
-    path = folder.file("config.json")
+    path = str(folder.file("config.json"))
     keys = {
         key: value
         for key, value in folder.json("config.json").items()

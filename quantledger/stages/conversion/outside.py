@@ -1,13 +1,12 @@
 """Runs the user's own convert_hf_to_gguf.py."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 from quantledger.errors import BadInput, StageFailed
 from quantledger.formats.gguf_header import read_header
 from quantledger.formats.hub_folder import HubFolder
+from quantledger.schemas.program import Program
+from quantledger.stages.outside.running import run_program
 
 SCRIPT = "convert_hf_to_gguf.py"
 
@@ -30,25 +29,8 @@ def run_converter(
         (view / name).symlink_to(folder.file(name).absolute())
     script = script_in(converter).absolute()
     # -B: bytecode written beside the script would change a recorded input.
-    argv = [python, "-B", str(script), str(view), "--outfile", str(output.absolute())]
-    try:
-        child = subprocess.Popen(
-            [*argv, "--outtype", type_name.lower()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            env=os.environ | {"HF_HUB_OFFLINE": "1"},
-        )
-    except OSError as error:
-        raise BadInput(f"the converter's Python, {python}, cannot run: {error.strerror}") from None
-    last_line = "it printed nothing"
-    with child:
-        for line in child.stdout or ():
-            sys.stderr.write(line)
-            last_line = line.strip() or last_line
-    if child.returncode:
-        raise StageFailed(f"{script.name} ended with status {child.returncode}: {last_line}")
+    program = Program(argv=[python, "-B", str(script)], env={"HF_HUB_OFFLINE": "1"})
+    run_program(program, [view, "--outfile", output.absolute(), "--outtype", type_name.lower()])
     try:
         read_header(output)
     except BadInput as error:

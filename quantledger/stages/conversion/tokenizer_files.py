@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt
 
+from quantledger.schemas.base import ByName, Many
+
 
 def _content(token: object) -> object:
     return token.get("content") if isinstance(token, dict) else token
@@ -45,8 +47,8 @@ class Step(BaseModel):
 
 class TokenModel(BaseModel):
     type: str | None = None
-    vocab: dict[str, NonNegativeInt] | list[Any] = Field(union_mode="left_to_right")
-    merges: list[str] | list[tuple[str, str]] = Field([], union_mode="left_to_right")
+    vocab: ByName[NonNegativeInt] | list[Any] = Field(union_mode="left_to_right")
+    merges: Many[str] | Many[tuple[str, str]] = Field([], union_mode="left_to_right")
     ignore_merges: bool = False
     continuing_subword_prefix: str | None = None
     end_of_word_suffix: str | None = None
@@ -54,7 +56,7 @@ class TokenModel(BaseModel):
 
 class TokenizerJson(BaseModel):
     model: TokenModel
-    added_tokens: list[NumberedToken] = []
+    added_tokens: Many[NumberedToken] = []
     normalizer: Step | None = None
     pre_tokenizer: Step | None = None
     post_processor: Step | None = None

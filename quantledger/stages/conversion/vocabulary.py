@@ -6,6 +6,7 @@ from gguf import TokenType
 from pydantic import NonNegativeInt, RootModel
 
 from quantledger.errors import BadInput
+from quantledger.formats.files import too_large
 from quantledger.formats.gguf_metadata import Value
 from quantledger.formats.hub_folder import HubFolder, Unsupported
 from quantledger.stages.conversion.byte_pairs import byte_pair_metadata
@@ -15,6 +16,9 @@ from quantledger.stages.conversion.tokenizer_files import (
     TokenizerConfig,
     TokenizerJson,
 )
+
+MAX_SENTENCE_PIECE_BYTES = 32 << 20
+MAX_TEMPLATE_BYTES = 1 << 20
 
 # The scores and the marker shapes are llama.cpp's conventions.
 _ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0
@@ -76,7 +80,8 @@ def _byte_pairs(
 
 
 def _sentence_pieces(folder: HubFolder) -> tuple[dict[str, Value], dict[int, Token]]:
-    pieces = read_sentence_pieces(folder.read("tokenizer.model"), folder.file("tokenizer.model"))
+    data = folder.read("tokenizer.model", MAX_SENTENCE_PIECE_BYTES, "a SentencePiece model")
+    pieces = read_sentence_pieces(data, folder.file("tokenizer.model"))
     keys: dict[str, Value] = {"model": "llama", "pre": "default"}
     if not pieces.adds_space_prefix:
         keys["add_space_prefix"] = False
@@ -168,6 +173,8 @@ def _chat_templates(folder: HubFolder, config: TokenizerConfig) -> dict[str, Val
 
 
 def _template_text(folder: HubFolder, name: str) -> str:
+    if folder.file(name).stat().st_size > MAX_TEMPLATE_BYTES:
+        raise too_large(str(folder.file(name)), MAX_TEMPLATE_BYTES, "a chat template")
     try:
         return folder.file(name).read_text("utf-8-sig")
     except UnicodeDecodeError:

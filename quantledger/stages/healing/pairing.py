@@ -11,12 +11,8 @@ from numpy.typing import NDArray
 from quantledger.errors import BadInput
 from quantledger.formats.ggml_types import TYPES, type_name
 from quantledger.formats.gguf_data import dequantize, tensor_bytes
-from quantledger.formats.gguf_header import (
-    TensorInfo,
-    read_header,
-    read_tensors,
-    require_same_vocabulary,
-)
+from quantledger.formats.gguf_header import TensorInfo, read_header, read_tensors
+from quantledger.formats.vocabulary import require_same_vocabulary
 from quantledger.kernels.grids import Floats
 from quantledger.kernels.packing import Bytes
 from quantledger.runners import engine

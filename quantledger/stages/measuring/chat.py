@@ -44,7 +44,7 @@ class ChatFormat:
         self._source = metadata["tokenizer.chat_template"]
         try:
             self._template = environment.from_string(self._source)
-        except TemplateError as error:
+        except (TemplateError, TypeError, RecursionError) as error:
             raise BadInput(f"The chat template of {tokenizer.path} is unusable: {error}") from error
 
     def encode(self, messages: list[Message], place: str) -> tuple[Tokens, list[range]]:
@@ -65,7 +65,7 @@ class ChatFormat:
                 add_generation_prompt=False,
                 **self._markers,
             )
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             # The message goes into a record, and one that the template builds may quote the chat.
             cause = error if str(error) in self._source else type(error).__name__
             raise BadInput(f"{place}: the model's chat template refuses it: {cause}") from None

@@ -6,15 +6,17 @@ Calibration, evaluation and the overlap check all read through here, so they see
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from quantledger.errors import BadInput
 from quantledger.formats.text import domain_files, read_documents
-from quantledger.formats.token_ids import MANIFEST, Tokens, read_ids, read_manifest
+from quantledger.formats.token_ids import MANIFEST, Tokens, looks_like_ids, read_ids, read_manifest
 from quantledger.stages.measuring.tokenizers import Tokenizer
 
+_WORD_END = re.compile(r"(?<=\S)\s")
 _LEAD_CHARACTERS = 256
 _CUTS_TO_TRY = 8
 
@@ -66,12 +68,7 @@ def token_documents(path: Path, tokenizer: Tokenizer | None) -> Iterator[TokenDo
 def _not_ids(blocks: Iterable[str], path: Path) -> Iterator[str]:
     """Token ids read as text would give other tokens, and hide an overlap."""
     for index, block in enumerate(blocks):
-        start = block[:4096]
-        if (
-            index == 0
-            and not start.strip("0123456789,[] \t\r\n")
-            and len(re.findall(r"\d+", start)) >= 32
-        ):
+        if index == 0 and looks_like_ids(block):
             raise BadInput(
                 f"{path} holds only whole numbers. If they are token ids, set token_ids = true"
                 f" or list the file in a {MANIFEST}. If it is text, start it with a word."
@@ -99,12 +96,8 @@ def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Token
 
 def _token_boundary(before: str, block: str, tokenizer: Tokenizer) -> int | None:
     """An offset early in `block`, after a word, where what follows changes no earlier token."""
-    word_ends = (
-        offset
-        for offset in range(1, len(block) - _LEAD_CHARACTERS)
-        if block[offset].isspace() and not block[offset - 1].isspace()
-    )
-    for _, cut in zip(range(_CUTS_TO_TRY), word_ends, strict=False):
+    word_ends = _WORD_END.finditer(block, 0, len(block) - _LEAD_CHARACTERS)
+    for cut in (found.start() for found in islice(word_ends, _CUTS_TO_TRY)):
         lead = (before + block[:cut])[-_LEAD_CHARACTERS:]
         alone = tokenizer.encode(lead)
         followed = tokenizer.encode(lead + block[cut : cut + _LEAD_CHARACTERS])
@@ -116,11 +109,12 @@ def _token_boundary(before: str, block: str, tokenizer: Tokenizer) -> int | None
 def _listed_documents(folder: Path, tokenizer: Tokenizer | None) -> Iterator[TokenDocument]:
     for entry in read_manifest(folder):
         path = folder / f"{entry.name}.txt"
-        tokens = np.concatenate(list(read_ids(path)))
-        length = entry.n_prompt + entry.n_gen
+        length, chunks = entry.n_prompt + entry.n_gen, read_ids(path)
+        tokens = TokenDocument(entry.name, entry.name, chunks).tokens(length + 1)
         if len(tokens) != length:
+            held = len(tokens) + sum(map(len, chunks))
             raise BadInput(
-                f"{path} holds {len(tokens)} ids, but {MANIFEST} gives n_prompt + n_gen = {length}"
+                f"{path} holds {held} ids, but {MANIFEST} gives n_prompt + n_gen = {length}"
             )
         if tokenizer is not None and tokens.max() >= tokenizer.size:
             raise BadInput(

@@ -18,7 +18,8 @@ from quantledger.errors import BadInput, Refused
 from quantledger.formats.array_file import ArrayFile, ArrayWriter, Layout
 from quantledger.formats.ggml_types import type_name
 from quantledger.formats.gguf_header import read_tensors
-from quantledger.formats.windows import WindowSet, vocabulary_digest
+from quantledger.formats.vocabulary import vocabulary_digest
+from quantledger.formats.windows import WindowSet
 from quantledger.kernels.divergence import compare_rows
 from quantledger.schemas import base
 from quantledger.schemas.metrics import ReferenceMetrics

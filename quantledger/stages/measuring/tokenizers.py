@@ -11,7 +11,7 @@ from quantledger.formats.gguf_header import read_header
 from quantledger.formats.gguf_layout import lay_out
 from quantledger.formats.gguf_metadata import encode_value
 from quantledger.formats.token_ids import Tokens
-from quantledger.formats.windows import vocabulary
+from quantledger.formats.vocabulary import vocabulary
 
 
 class Tokenizer(Protocol):

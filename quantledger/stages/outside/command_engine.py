@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from quantledger.errors import BadInput, StageFailed
 from quantledger.formats.token_ids import Tokens
-from quantledger.formats.windows import Window, WindowSet, vocabulary
+from quantledger.formats.vocabulary import vocabulary
+from quantledger.formats.windows import Window, WindowSet
 from quantledger.schemas.outside import PLACEHOLDER, CommandEngine
 from quantledger.stages.base import Job
 from quantledger.stages.measuring.faults import require_usable

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from quantledger.errors import Refused, StageFailed
-from quantledger.formats.windows import WindowSet, vocabulary
+from quantledger.formats.vocabulary import vocabulary
+from quantledger.formats.windows import WindowSet
 from quantledger.schemas.metrics import CandidateFigures
 from quantledger.schemas.outside import PerplexityTool
 from quantledger.stages.base import Job

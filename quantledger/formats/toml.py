@@ -1,0 +1,39 @@
+"""TOML, as plans are written."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from quantledger.errors import BadInput
+from quantledger.formats.files import read_whole
+from quantledger.formats.parse_limits import require_few_values, require_shallow, too_deep
+
+MAX_BYTES = 4 << 20
+MAX_VALUES = 1 << 18
+MAX_DEPTH = 32
+
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+# tomllib takes time and memory by the square of the parts in a dotted key.
+_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_DEPTH}}}")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return parse_toml(read_whole(path, MAX_BYTES, "a plan").decode("utf-8-sig"), str(path))
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text, which TOML requires.") from None
+
+
+def parse_toml(text: str, name: str) -> dict[str, Any]:
+    require_few_values(text, ",.=[", MAX_VALUES, name)
+    if _DEEP_KEY.search(text):
+        raise too_deep(name, MAX_DEPTH)
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(name, MAX_DEPTH) from None
+    except ValueError as error:
+        raise BadInput(f"{name} is not valid TOML: {error}.") from None
+    require_shallow(document, MAX_DEPTH, name)
+    return document
