@@ -15,6 +15,9 @@ class Hub:
         self.files = {}
         self.in_git = set()
         """Small files, for which the hub has no sha256."""
+        self.gated = False
+        self.every_answer = None
+        """A status, a body and headers that replace whatever was asked for."""
         self.downloads = []
         self.env = {}
 
@@ -24,7 +27,8 @@ class Hub:
 
     def tree(self):
         for path, data in self.files.items():
-            lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 1}
+            digest = "*" * 64 if self.gated else hashlib.sha256(data).hexdigest()
+            lfs = {"oid": digest, "size": len(data), "pointerSize": 1}
             entry = {
                 "type": "file",
                 "path": path,
@@ -34,6 +38,10 @@ class Hub:
             yield entry if path in self.in_git else entry | {"lfs": lfs}
 
     def answer(self, path):
+        if self.every_answer:
+            return self.every_answer
+        if self.gated and "/resolve/" in path:
+            return 403, b"{}", {"X-Error-Code": "GatedRepo"}
         if path.startswith(f"/api/models/{REPO}/tree/"):
             return 200, json.dumps(list(self.tree())).encode(), {}
         if path == f"/api/models/{REPO}" or path.startswith(f"/api/models/{REPO}/revision/"):
