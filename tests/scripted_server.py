@@ -115,6 +115,8 @@ class _Talk(asyncio.BufferedProtocol):
         self.last = headers.get("connection") == "close"
         if path in self.server.documents:
             answer = self.server.documents[path]
+        elif path == "/api/generate" and "prompt" not in request.body:
+            answer = {"done": True, "done_reason": "load"}
         elif method == "POST" and path.endswith(("completions", "generate", "chat")):
             self.server.requests.append(request)
             answer = self.server.script(request)

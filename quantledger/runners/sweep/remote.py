@@ -4,14 +4,16 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx2
 
-from quantledger.errors import BadInput, StageFailed
+from quantledger.errors import BadInput, QuantledgerError, StageFailed
 from quantledger.runners.sweep.client import TIMED_OUT, Client
 from quantledger.runners.sweep.dialects import Dialect, Ollama, OpenAi, parse
 from quantledger.runners.sweep.host import Placement
@@ -106,18 +108,33 @@ class Remote:
         return None
 
     def _introduce(self, model: str | None) -> None:
-        """Learn what the server says of itself."""
-        self._dialect = (Ollama if self.access.api == "ollama" else OpenAi)(self.demand, model)
-        version = None
+        """Learn what the server says of itself, and have it load the model if it is lazy."""
+        self._dialect, version = OpenAi(self.demand, model), None
         if self.access.api == "ollama":
+            self._dialect = Ollama(self.demand, model)
             version = self._ask("/api/version").get("version")
+            self._require_loaded(self._answer("/api/generate", self._dialect.loading()))
         elif self.access.api == "llama-server":
             version = self._ask("/props").get("build_info")
-            if self.counter is None and "tokens" in self._ask("/tokenize", {"content": ""}):
-                self.counter = _ServerCounter(self)
+            # A router needs the name here too, and loads that model to answer.
+            tokenize = partial(self._tokenize, model)
+            if tokenize("", False) is not None and self.counter is None:
+                self.counter = _ServerCounter(tokenize)
         self.version = (
             self._redact(version)[:_LONGEST_VERSION] if isinstance(version, str) else None
         )
+
+    def _require_loaded(self, answer: httpx2.Response) -> None:
+        if not answer.is_success:
+            raise self._failure(f"cannot load the model: {self._redact(answer.text)[:200]!r}")
+
+    def _failure(self, what: str) -> QuantledgerError:
+        return BadInput(f"{self.url} {what}.")
+
+    def _tokenize(self, model: str | None, text: str, special: bool) -> list[Any] | None:
+        body = {"model": model or "", "content": text, "add_special": special}
+        tokens = self._ask("/tokenize", body).get("tokens")
+        return tokens if isinstance(tokens, list) else None
 
     def _only_model(self) -> str | None:
         path, key, name = (
@@ -156,17 +173,12 @@ class Remote:
 class _ServerCounter:
     """llama-server's own tokenizer, so that it can be checked without the embedded engine."""
 
-    def __init__(self, server: Remote) -> None:
-        self._server = server
-        self.added = self._count("a", special=True) - self.count("a")
+    def __init__(self, tokenize: Callable[[str, bool], list[Any] | None]) -> None:
+        self._tokenize = tokenize
+        self.added = self.count("a", special=True) - self.count("a")
 
-    def count(self, text: str) -> int:
-        return self._count(text, special=False)
-
-    def _count(self, text: str, special: bool) -> int:
-        try:
-            return len(
-                self._server._ask("/tokenize", {"content": text, "add_special": special})["tokens"]
-            )
-        except (httpx2.RequestError, KeyError):
-            raise StageFailed("llama-server no longer answers /tokenize.") from None
+    def count(self, text: str, *, special: bool = False) -> int:
+        with suppress(httpx2.RequestError):
+            if (tokens := self._tokenize(text, special)) is not None:
+                return len(tokens)
+        raise StageFailed("llama-server no longer answers /tokenize.")

@@ -20,7 +20,7 @@ import psutil
 from quantledger.errors import BadInput, StageFailed
 from quantledger.formats import files
 from quantledger.formats.gguf_header import shard_paths
-from quantledger.runners.sweep.dialects import Ollama, OpenAi
+from quantledger.runners.sweep.dialects import OpenAi
 from quantledger.runners.sweep.host import Placement
 from quantledger.runners.sweep.remote import Access, Remote
 from quantledger.runners.sweep.server_log import ServerLog
@@ -30,6 +30,8 @@ from quantledger.schemas.program import Program
 HOST = "127.0.0.1"
 
 _STOP_SECONDS = 10
+_MOST_SLOTS = 256
+"""llama-server does not start with more. Further streams wait their turn."""
 
 
 @dataclass(frozen=True)
@@ -176,13 +178,13 @@ class LlamaServer(Server):
         (program, *extra), env = super()._command()
         demand = self.demand
         # The last of a repeated option wins: the user's can change the first few, but not the rest.
-        tunable = ["-np", demand.streams, "-c", demand.streams * demand.context]
-        tunable += ["-t", demand.threads]
+        slots = min(demand.streams, _MOST_SLOTS)
+        tunable = ["-np", slots, "-c", slots * demand.context, "-t", demand.threads]
         if self._has_trace_level:
             tunable += ["-lv", 4]
-        fixed = ["-m", self.launch.model, "--host", HOST, "--port", self._port]
+        fixed = ["-m", self.launch.model, "--host", HOST, "--port", self._port, "--offline"]
         # No prompt comes twice, so a cache of old ones would only fill 8 GiB of memory.
-        env = {"LLAMA_ARG_CACHE_RAM": "0"} | env | {"LLAMA_OFFLINE": "1"}
+        env = {"LLAMA_ARG_CACHE_RAM": "0"} | env
         return [program, *map(str, [*tunable, *extra, *fixed])], env
 
     @cached_property
@@ -233,8 +235,5 @@ class OllamaServer(Server):
             "parameters": {"num_thread": self.demand.threads},
             "stream": False,
         }
-        loading = Ollama(self.demand, self._NAME).loading()
-        for path, body in (("/api/create", creation), ("/api/generate", loading)):
-            if not (answer := self._answer(path, body)).is_success:
-                raise self._failure(f"cannot load the model: {self._redact(answer.text)[:200]}")
+        self._require_loaded(self._answer("/api/create", creation))
         self._introduce(self._NAME)

@@ -11,7 +11,7 @@ from quantledger.schemas.program import Argument, Program, VariableName
 from quantledger.schemas.speed import Api
 
 _ENDPOINTS = ("/completions", "/generate", "/chat", "/v1", "/api")
-_READ_BY = {"llama-server": ("LLAMA_ARG_", "GGML_"), "ollama": ("OLLAMA_", "GGML_")}
+_READ_BY = {"llama-server": ("LLAMA_", "GGML_"), "ollama": ("OLLAMA_", "LLAMA_", "GGML_")}
 
 
 def _root(url: str) -> str:

@@ -9,7 +9,9 @@ from pydantic import ValidationError
 
 from quantledger.gates import speed as gate
 from quantledger.gates.audit import NoEvidence
+from quantledger.ledger.cache import Cache
 from quantledger.pipeline.loading import load_plan
+from quantledger.pipeline.machine import Machine
 from quantledger.pipeline.runner import Run
 from quantledger.pipeline.workspace import Workspace
 from quantledger.reports import speed as report
@@ -189,3 +191,10 @@ def test_every_flag_is_explained_in_the_report_and_the_manual(compared, flag):
     notes = report._notes(compared.model_copy(update={"levels": [flagged]}))
     assert any(note.startswith(f"{flag}: ") for note in notes)
     assert f"`{flag}`" in (Path(__file__).parents[3] / "docs/sweeps.md").read_text()
+
+
+def test_a_variable_that_the_library_reads_is_part_of_a_servers_identity(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_GRAPH_REUSE_DISABLE", "1")
+    stage = Sweep(models=["model"], engines=[{"api": "llama-server", "argv": ["./server"]}])
+    identity = Machine(tmp_path, Cache(None)).identity(stage)
+    assert identity.variables["LLAMA_GRAPH_REUSE_DISABLE"] == "1"

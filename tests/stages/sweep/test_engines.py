@@ -1,14 +1,22 @@
 """Sweeps of real engines, and of servers that a sweep starts."""
 
+import hashlib
+import os
+import socket
+import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx2
 import psutil
 import pytest
 
-from quantledger.errors import StageFailed
+from quantledger.errors import BadInput, StageFailed
 from quantledger.runners.sweep import host
 from quantledger.runners.sweep.embedded import Embedded
+from quantledger.runners.sweep.remote import Access, Remote
 from quantledger.runners.sweep.streams import Demand
 from quantledger.schemas.engine import EngineSettings
 from quantledger.stages.sweeping import subjects
@@ -87,6 +95,61 @@ def test_a_prompt_that_llama_server_has_no_room_for_is_void(model):
     table = {"api": "llama-server", "argv": [tool("llama-server"), "-c", "512"]}
     (level,) = on(model, table, prompt_tokens=400).levels
     assert "HTTP 400" in level.why_void[0]
+
+
+def test_llama_server_takes_more_streams_than_it_can_have_slots(model):
+    once = {"runs": 1, "warm_up": False, "max_tokens": 2, "prompt_tokens": 32}
+    (level,) = on(model, engine("llama-server"), levels=257, **once).levels
+    assert not level.void and level.runs[0].tokens == 2 * 257
+
+
+@contextmanager
+def running(argv, ready_path, **env):
+    """A real server that the sweep did not start."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = {name: str(value).format(port=port) for name, value in env.items()}
+    argv = [str(word).format(port=port) for word in argv]
+    with (
+        subprocess.Popen(argv, env=os.environ | env) as server,
+        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+    ):
+        try:
+            while server.poll() is None:
+                with suppress(httpx2.ConnectError):
+                    if client.get(ready_path).is_success:
+                        break
+                time.sleep(0.05)
+            yield client
+        finally:
+            server.terminate()
+
+
+def test_a_llama_server_that_routes_to_models_counts_their_tokens(model):
+    argv = [tool("llama-server"), "--models-dir", model.parent, "--port", "{port}", "-t", 1]
+    with running([*argv, "--offline"], "/health", HOME=model.parent) as client:
+        (level,) = sweep(engines=[{"api": "llama-server", "url": str(client.base_url)}]).levels
+    assert level.prompts_checked and not distrust(level)
+
+
+def test_an_ollama_at_a_url_loads_the_model_before_the_runs_or_says_why_not(model, tmp_path):
+    env = {"HOME": tmp_path, "OLLAMA_MODELS": tmp_path, "OLLAMA_NO_CLOUD": 1}
+    digest = f"sha256:{hashlib.sha256(model.read_bytes()).hexdigest()}"
+    creation = {"model": "tiny", "files": {"m.gguf": digest}, "parameters": {"num_thread": 1}}
+    with running([tool("ollama"), "serve"], "/", OLLAMA_HOST="127.0.0.1:{port}", **env) as client:
+        client.post(f"/api/blobs/{digest}", content=model.read_bytes()).raise_for_status()
+        client.post("/api/create", json=creation | {"stream": False}).raise_for_status()
+
+        def start(name):
+            access = Access("ollama", name, "NO_KEY", proxy=False)
+            demand = Demand(max_tokens=2, chat=False, context=512, streams=1, threads=1, timeout=60)
+            Remote(str(client.base_url), access, demand, None, host.Placement(1)).start()
+
+        with pytest.raises(BadInput, match=r"cannot load the model: .*absent.*not found"):
+            start("absent")
+        start(None)
+        (loaded,) = client.get("/api/ps").json()["models"]
+    assert loaded["context_length"] == 512
 
 
 def test_ollama_with_one_slot_is_seen_to_queue(model):
