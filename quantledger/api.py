@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from quantledger.pipeline import verify as verifier
 from quantledger.pipeline.audits import Finished, Judged
 from quantledger.pipeline.loading import load_plan
 from quantledger.pipeline.observer import Observer
+from quantledger.pipeline.opening import open_plan
+from quantledger.pipeline.plan import Plan
 from quantledger.pipeline.runner import Run
 from quantledger.pipeline.single import SinglePlan
 from quantledger.pipeline.verify import Verification
@@ -41,8 +44,7 @@ class Project:
         self, plan: PathLike = "audit.toml", *, jobs: int | None = None, cluster: str | None = None
     ) -> Finished:
         """Run what is stale, judge the gates, and write the receipt and the report."""
-        loaded = load_plan(Path(self.folder, plan))
-        with self._open(loaded.root, create=True) as workspace:
+        with self._open(plan, create=True) as (loaded, workspace):
             run = Run(loaded, workspace, self.observer or Observer(), self.threads, jobs, cluster)
             finished = audits.run_audit(run, Path(plan).stem)
         run.raise_failure()
@@ -50,18 +52,15 @@ class Project:
 
     def status(self, plan: PathLike = "audit.toml") -> dict[str, list[Cause]]:
         """Why each step is stale. An empty list means that it is fresh."""
-        loaded = load_plan(Path(self.folder, plan))
-        with self._open(loaded.root) as workspace:
+        with self._open(plan) as (loaded, workspace):
             return {name: each.causes for name, each in audits.status(loaded, workspace).items()}
 
     def gate(self, plan: PathLike = "audit.toml") -> Judged:
-        loaded = load_plan(Path(self.folder, plan))
-        with self._open(loaded.root) as workspace:
+        with self._open(plan) as (loaded, workspace):
             return audits.gate(loaded, workspace)
 
     def freeze(self, plan: PathLike = "audit.toml", *, reason: str | None = None) -> Lock:
-        loaded = load_plan(Path(self.folder, plan))
-        with self._open(loaded.root, create=True) as workspace:
+        with self._open(plan, create=True) as (loaded, workspace):
             return audits.freeze_plan(loaded, workspace, reason)[0]
 
     def stage(self, kind: str, /, **config: Any) -> Record:
@@ -72,7 +71,7 @@ class Project:
             key: _named(value, plan) if key in naming else _plain(value)
             for key, value in config.items()
         }
-        with self._open(plan.root, create=True) as workspace:
+        with Workspace.open(self._workspace, plan.root, create=True) as workspace:
             if kind == "kld" and {"candidates", "reference"} <= table.keys():
                 names = table["candidates"]
                 plan.declare_from_ledger(
@@ -116,9 +115,14 @@ class Project:
             output=output,
         )
 
-    def _open(self, root: Path, *, create: bool = False) -> Workspace:
-        chosen = None if self.workspace is None else Path(self.folder, self.workspace)
-        return Workspace.open(chosen, root, create=create)
+    @property
+    def _workspace(self) -> Path | None:
+        return None if self.workspace is None else Path(self.folder, self.workspace)
+
+    def _open(
+        self, plan: PathLike, *, create: bool = False
+    ) -> AbstractContextManager[tuple[Plan, Workspace]]:
+        return open_plan(Path(self.folder, plan), self._workspace, create=create)
 
 
 def verify(

@@ -10,7 +10,10 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantledger.cli.main import invoke
+import typer
+
+from quantledger.cli.app import app
+from quantledger.cli.main import invoke, spread_calibration
 
 COMMAND = [sys.executable, "-m", "quantledger"]
 
@@ -38,6 +41,15 @@ metric = "count.words"
 max = 10
 """
 UPPER = "echo upper >> runs; tr a-z A-Z < data/words.txt > out/upper.txt\n"
+
+
+def parse(arguments):
+    """Raises if the command line is wrong. It runs nothing."""
+    command, words = typer.main.get_command(app), spread_calibration(arguments)
+    while hasattr(command, "commands"):
+        _, command, words = command.resolve_command(typer.Context(command), words)
+    with contextlib.suppress(typer.Exit):  # after --help
+        command.make_context(command.name, words)
 
 
 @dataclass

@@ -8,13 +8,13 @@ from quantledger.reports.text import Table
 from quantledger.stages.explain import ExplainMetrics, Explanation
 
 
-def show_explanation(done: Done, paths: list[str], as_json: bool) -> None:
+def show_explanation(done: Done, paths: list[str]) -> None:
     """`paths` are those of the reference and then of the candidates."""
     explanation = Explanation.model_validate_json(done.run.output_path(done.name).read_bytes())
-    metrics = ExplainMetrics.model_validate(done.audit.fresh_record(done.name).metrics)
+    metrics = ExplainMetrics.model_validate(done.metrics)
     answers = [explanation.reference, *explanation.candidates]
     models = list(zip(paths, [metrics.reference, *metrics.candidates], answers, strict=True))
-    if as_json:
+    if done.as_json:
         first, *rest = ({"path": path} | dict(run) | dict(answer) for path, run, answer in models)
         return terminal.emit(done.document() | {"reference": first, "candidates": rest})
     ranks = zip(*(answer.next_tokens for answer in answers), strict=True)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantledger.cli import terminal
+from quantledger.cli import story, terminal
 from quantledger.formats.ggml_types import type_name
 from quantledger.formats.gguf_header import Header, TensorInfo, joined, read_shards
 from quantledger.formats.gguf_summary import Share, Summary, brief, role, summarize
@@ -12,7 +12,7 @@ from quantledger.reports.text import Table, figure, size
 from quantledger.schemas.gates import Check, all_accepted
 
 if TYPE_CHECKING:
-    from quantledger.cli.story import Story
+    from quantledger.pipeline.biography import Biography
 
 
 class Inspection:
@@ -21,7 +21,7 @@ class Inspection:
         self.path, self._tensors, self._metadata = path, tensors, metadata
         self.checks: list[Check] = []
         self.model: Header | None = None
-        self._story: Story | None = None
+        self._story: Biography | None = None
         if check:
             from quantledger.formats.gguf_soundness import check_soundness
 
@@ -31,15 +31,15 @@ class Inspection:
             self.model, self._summary = joined(shards), summarize(shards)
 
     def look_up_story(self, receipt: Path | None, workspace: Path | None) -> None:
-        from quantledger.cli.story import find_story
+        from quantledger.pipeline.biography import look_up
 
-        self._story = find_story(self.path, receipt, workspace)
+        self._story = look_up(self.path, receipt, workspace)
 
     def document(self) -> dict[str, Any]:
         document: dict[str, Any] = {"path": self.path, "checks": self.checks}
         if self.model is None:
             return document
-        document |= dict(self._summary) | {"story": self._story and self._story.document()}
+        document |= dict(self._summary) | {"story": self._story and story.document(self._story)}
         if self._tensors:
             document["tensor_list"] = list(map(tensor_document, self.model.tensors.values()))
         if self._metadata:
@@ -59,7 +59,7 @@ class Inspection:
                 ]
                 terminal.table(Table(["Tensor", "Type and shape", "Size", "Role"], rows))
         if self._story:
-            self._story.show()
+            story.show(self._story)
         terminal.checks(self.checks)
 
 

@@ -8,25 +8,34 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from quantledger.cli.help import SectionedGroup, examples
 from quantledger.cli.options import AsJson, WorkspacePath
 from quantledger.errors import BadInput
 
 app = typer.Typer()
-ledger_app = typer.Typer(no_args_is_help=True, help="Check the ledger, or merge it with others.")
+ledger_app = typer.Typer(
+    cls=SectionedGroup,
+    no_args_is_help=True,
+    help="Check the ledger, or merge it with others.",
+    epilog=examples("ledger check"),
+)
 app.add_typer(ledger_app, name="ledger")
 
 
-@app.command()
+@app.command(epilog=examples("log -n 10", "log --stage healed --json"))
 def log(
-    stage: Annotated[str | None, Option(help="Only this stage's records.")] = None,
-    limit: Annotated[int, Option("--limit", "-n", min=0, max=10**9, help="0 shows them all.")] = 50,
+    stage: Annotated[str | None, Option(metavar="NAME", help="Only this stage's records.")] = None,
+    limit: Annotated[
+        int, Option("--limit", "-n", min=0, max=10**9, metavar="N", help="How many; 0 is all.")
+    ] = 50,
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
     """List the newest records, failed attempts too."""
     from quantledger.cli import records, terminal
+    from quantledger.pipeline.opening import open_existing
 
-    with records.existing(workspace) as opened:
+    with open_existing(workspace) as opened:
         entries = list(islice(opened.ledger.history(stage), limit or None))
     if as_json:
         terminal.emit({"records": [records.document(entry) for entry in entries]})
@@ -34,7 +43,7 @@ def log(
         terminal.table(records.log_table(entries))
 
 
-@app.command()
+@app.command(epilog=examples("show 1"))
 def show(
     label: Annotated[
         str, Argument(metavar="ID", help="A record's number, or the start of its hash.")
@@ -44,8 +53,9 @@ def show(
 ) -> None:
     """Show one record."""
     from quantledger.cli import records, terminal
+    from quantledger.pipeline.opening import open_existing
 
-    with records.existing(workspace) as opened:
+    with open_existing(workspace) as opened:
         entry = opened.ledger.find(label)
     if as_json:
         terminal.emit(records.document(entry))
@@ -53,13 +63,21 @@ def show(
         records.show(entry, opened.logs)
 
 
-@app.command()
-def why(file: Path, workspace: WorkspacePath = None, as_json: AsJson = False) -> None:
-    """Draw a file's lineage. It is found by its digest, whatever its name."""
+@app.command(epilog=examples("why healed.gguf"))
+def why(
+    file: Annotated[Path, Argument(metavar="FILE", help="Any input or output of a stage.")],
+    workspace: WorkspacePath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw a file's lineage.
+
+    It is found by its digest, whatever its name.
+    """
     from quantledger.cli import records, terminal
     from quantledger.pipeline.history import story
+    from quantledger.pipeline.opening import open_existing
 
-    with records.existing(workspace) as opened:
+    with open_existing(workspace) as opened:
         lines, readers = story(file, opened)
     if as_json:
         lineage = [
@@ -77,7 +95,7 @@ def why(file: Path, workspace: WorkspacePath = None, as_json: AsJson = False) ->
         records.draw(lines, readers)
 
 
-@app.command()
+@app.command(epilog=examples("gc --yes"))
 def gc(
     yes: Annotated[bool, Option("--yes", "-y", help="Remove without asking.")] = False,
     salvaged: Annotated[
@@ -86,12 +104,16 @@ def gc(
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Free caches and superseded results inside the workspace. Records stay."""
-    from quantledger.cli import records, terminal
+    """Free caches and superseded results inside the workspace.
+
+    Records stay.
+    """
+    from quantledger.cli import terminal
     from quantledger.pipeline.gc import collect, find_garbage
+    from quantledger.pipeline.opening import open_existing
     from quantledger.reports.text import Table, size
 
-    with records.existing(workspace) as opened:
+    with open_existing(workspace) as opened:
         garbage = find_garbage(opened, salvaged=salvaged)
         total = sum(each.size for each in garbage)
         if not as_json:
@@ -111,7 +133,7 @@ def gc(
         terminal.say(f"Nothing was removed. With --yes, this frees {size(total)}.")
 
 
-@ledger_app.command()
+@ledger_app.command(epilog=examples("ledger check receipt.json"))
 def check(
     receipts: Annotated[
         list[Path] | None,
@@ -121,16 +143,15 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Find any edited, removed, reordered or inserted record."""
-    from quantledger.cli import records, terminal
+    from quantledger.cli import terminal
     from quantledger.ledger import integrity
+    from quantledger.pipeline.opening import open_existing
     from quantledger.pipeline.verify import sound_receipt
     from quantledger.pipeline.workspace import Workspace
 
     earlier = [sound_receipt(path).predicate for path in receipts or ()]
     # Against a receipt, a ledger that is gone altogether is a cut tail like any other.
-    with (
-        Workspace.open(workspace, Path.cwd()) if earlier else records.existing(workspace) as opened
-    ):
+    with Workspace.open(workspace, Path.cwd()) if earlier else open_existing(workspace) as opened:
         found = integrity.check(opened.ledger, earlier)
         if not found.records and any(opened.logs.glob("*.log")):
             found.problems.append("Stages have run in this workspace, but the ledger is empty.")
@@ -144,18 +165,19 @@ def check(
     raise typer.Exit(1 if found.problems else 0)
 
 
-@ledger_app.command()
+@ledger_app.command(epilog=examples("ledger export -o laptop.jsonl"))
 def export(
-    output: Annotated[Path, Option("--output", "-o", help="A JSON Lines file.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A JSON Lines file.")],
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
     """Write every record to a file, for `ledger import` on another machine."""
-    from quantledger.cli import records, terminal
+    from quantledger.cli import terminal
     from quantledger.ledger.exchange import export_records, is_export_of
-    from quantledger.pipeline.receipts import require_ours
+    from quantledger.pipeline.generated import require_ours
+    from quantledger.pipeline.opening import open_existing
 
-    with records.existing(workspace) as opened:
+    with open_existing(workspace) as opened:
         require_ours(output, lambda path: is_export_of(opened.ledger, path))
         count = export_records(opened.ledger, output)
     if as_json:
@@ -164,16 +186,19 @@ def export(
         terminal.say(f"Wrote {count:,} records to {output}.")
 
 
-@ledger_app.command("import")
+@ledger_app.command("import", epilog=examples("ledger import laptop.jsonl --workspace merged"))
 def import_command(
-    file: Path,
+    file: Annotated[Path, Argument(metavar="FILE", help="What `ledger export` wrote.")],
     origin: Annotated[
-        str | None, Option(help="A name for that ledger; by default the file's.")
+        str | None, Option(metavar="NAME", help="A name for that ledger; by default the file's.")
     ] = None,
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Merge in records from another ledger. Those that are already here are skipped."""
+    """Merge in records from another ledger.
+
+    Those that are already here are skipped.
+    """
     from quantledger.cli import terminal
     from quantledger.ledger.exchange import IMPORT_KIND, import_records
     from quantledger.pipeline.notes import note

@@ -1,4 +1,4 @@
-"""The entry point. Commands import what they need when they run, so that each starts quickly."""
+"""The entry point: from a command line to an exit status, with one message for any error."""
 
 import gc
 import json
@@ -6,63 +6,17 @@ import os
 import signal
 import sys
 from itertools import takewhile
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import typer
 
-from quantledger import __version__
-from quantledger.cli import (
-    ledger_commands,
-    measure_commands,
-    model_commands,
-    plan_commands,
-    receipt_commands,
-    report_command,
-    sweep_command,
-    tool_commands,
-)
+from quantledger.cli.app import app
 from quantledger.errors import BadInput, QuantledgerError, from_os_error
 
 INTERRUPTED = 130
 
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for module in (
-    plan_commands,
-    model_commands,
-    measure_commands,
-    sweep_command,
-    tool_commands,
-    receipt_commands,
-    report_command,
-    ledger_commands,
-):
-    app.add_typer(module.app)
 
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        typer.echo(f"quantledger {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show it.")
-    ] = False,
-) -> None:
-    """Quantize, heal and measure GGUF models, with receipts that anyone can check.
-
-    Exit status: 0 passed, 1 a check said no, 2 bad input, 3 a stage failed.
-    """
-
-
-def _spread_calibration(arguments: list[str]) -> list[str]:
+def spread_calibration(arguments: list[str]) -> list[str]:
     """`heal --calibration a b` means `--calibration a --calibration b`, which click can parse."""
     if arguments[:1] not in (["heal"], ["quantize"], ["prune-experts"]) or (
         arguments[1:2] and arguments[1][:1] == "-"
@@ -80,7 +34,7 @@ def invoke(arguments: list[str]) -> int:
     """Run one command line, and return its exit status."""
     shown = False
     try:
-        status = app(_spread_calibration(arguments), "quantledger", standalone_mode=False)
+        status = app(spread_calibration(arguments), "quantledger", standalone_mode=False)
         if status != INTERRUPTED:
             return int(status or 0)
         raise typer.Abort

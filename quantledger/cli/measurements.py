@@ -6,19 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from quantledger.cli import terminal
-from quantledger.cli.options import RunOptions
 from quantledger.cli.single import Done
 from quantledger.formats.gguf_header import read_tensors
 from quantledger.gates.audit import typed
-from quantledger.gates.disjoint import OVERLAP_KIND, UNKNOWN_CALIBRATION, describe
+from quantledger.gates.disjoint import UNKNOWN_CALIBRATION, describe
 from quantledger.gates.divergence import divergence
 from quantledger.gates.judge import judge
 from quantledger.pipeline.audits import Judged, write_receipt
 from quantledger.pipeline.single import SinglePlan
-from quantledger.pipeline.workspace import Workspace
 from quantledger.reports import results
 from quantledger.reports.frontier import frontier
 from quantledger.reports.text import Table, figure, size
+from quantledger.schemas import kinds
 from quantledger.schemas.gates import Check, Verdict
 from quantledger.schemas.metrics import KldMetrics, OverlapMetrics, WorstTokens
 
@@ -26,29 +25,19 @@ _CONTEXT_SHOWN = 48
 _WINDOWS_SHOWN = 20
 
 
-def kld_table(
-    plan: SinglePlan, candidates: list[str], reference: str, text: str, options: RunOptions
-) -> dict[str, Any]:
-    names, teacher = list(dict.fromkeys(plan.each(candidates))), plan.input(reference)
-    table = {"kind": "kld", "candidates": names, "reference": teacher, "text": plan.input(text)}
-    with Workspace.open(options.workspace, plan.root, create=True) as workspace:
-        plan.declare_from_ledger(names, teacher, workspace)
-    return table
-
-
-def show_logits(done: Done, as_json: bool) -> None:
-    if as_json:
+def show_logits(done: Done) -> None:
+    if done.as_json:
         return terminal.emit(done.document())
-    found = typed(KldMetrics, done.audit.fresh_record(done.name).metrics, done.name).candidates[0]
+    found = typed(KldMetrics, done.metrics, done.name).candidates[0]
     return terminal.say(
         f"Mean KLD {figure(found.mean_kld, form='.6g')} nats over {found.tokens:,} rows;"
         f" the top token is the same in {found.top1_agreement:.1%}."
     )
 
 
-def show_divergence(done: Done, plan: SinglePlan, worst: int, as_json: bool) -> None:
+def show_divergence(done: Done, plan: SinglePlan, worst: int) -> None:
     verdict = next(verdict for verdict in judge(done.audit) if verdict.gate == "disjoint")
-    if as_json:
+    if done.as_json:
         terminal.emit(_document(done, plan) | {"disjoint": verdict})
     else:
         terminal.figures(done.audit, in_full=True)
@@ -58,7 +47,7 @@ def show_divergence(done: Done, plan: SinglePlan, worst: int, as_json: bool) -> 
     terminal.exit_by([verdict])
 
 
-def show_comparison(done: Done, plan: SinglePlan, receipt: Path, as_json: bool) -> None:
+def show_comparison(done: Done, plan: SinglePlan, receipt: Path) -> None:
     verdicts = judge(done.audit)
     write_receipt(Judged(done.audit, verdicts), done.run.workspace, receipt)
     verdict = next(verdict for verdict in verdicts if verdict.gate == "disjoint")
@@ -72,7 +61,7 @@ def show_comparison(done: Done, plan: SinglePlan, receipt: Path, as_json: bool) 
         )
     listed = {each["name"]: each for each in document["candidates"]}
     best = frontier({name: (each["size"], each["mean_kld"]) for name, each in listed.items()})
-    if as_json:
+    if done.as_json:
         terminal.emit(document | {"frontier": best, "disjoint": verdict, "receipt": receipt})
     else:
         found = divergence(done.audit, done.name)
@@ -135,10 +124,10 @@ def _show_worst(done: Done, count: int) -> None:
     terminal.table(Table(["Worst tokens", "KLD", "Where", "After", "Reference", "Model"], rows))
 
 
-def show_overlap(done: Done, plan: SinglePlan, as_json: bool) -> None:
+def show_overlap(done: Done, plan: SinglePlan) -> None:
     found, checks = {}, []
     for step in done.audit.protocol.steps:
-        if step.kind != OVERLAP_KIND:
+        if step.kind != kinds.OVERLAP:
             continue
         overlap = typed(OverlapMetrics, done.audit.fresh_record(step.name).metrics, step.name)
         text = done.audit.steps[step.inputs["windows"].source].inputs["text"].source
@@ -152,7 +141,7 @@ def show_overlap(done: Done, plan: SinglePlan, as_json: bool) -> None:
         checks.append(
             Check(name=path, outcome="failed" if details else "passed", details=[count, *details])
         )
-    if as_json:
+    if done.as_json:
         evaluations = [{"path": path} | overlap.model_dump() for path, overlap in found.items()]
         clean = not any(overlap.overlapping for overlap in found.values())
         terminal.emit({"disjoint": clean, "evaluations": evaluations})

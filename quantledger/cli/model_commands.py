@@ -7,8 +7,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from quantledger.cli.help import examples
 from quantledger.cli.options import (
+    Calibration,
     Output,
+    Reference,
     RunOptions,
     Settings,
     runs_stages,
@@ -16,18 +19,18 @@ from quantledger.cli.options import (
 
 app = typer.Typer()
 
-Calibration = Annotated[
-    list[str] | None, Option(metavar="TEXT...", help="Text files, JSONL files or folders of them.")
-]
 
-
-@app.command()
+@app.command(epilog=examples("convert checkpoint/ -o converted.gguf"))
 @runs_stages
 def convert(
     options: RunOptions,
-    source: Annotated[str, Argument(metavar="HF_ID_OR_FOLDER")],
+    source: Annotated[
+        str, Argument(metavar="HF_ID_OR_FOLDER", help="owner/repo on the hub, or a folder like it.")
+    ],
     output: Output,
-    type_name: Annotated[str | None, Option("--type", help="F16 (default), BF16 or F32.")] = None,
+    type_name: Annotated[
+        str | None, Option("--type", metavar="TYPE", help="F16 (default), BF16 or F32.")
+    ] = None,
     converter: Annotated[
         str | None, Option(metavar="PATH", help="Run this convert_hf_to_gguf.py instead.")
     ] = None,
@@ -39,22 +42,28 @@ def convert(
 
     plan = new_plan("convert")
     table = {
-        "kind": "convert",
         "source": plan.input(model_address(source)),
         "type": type_name,
         "converter": converter and plan.input(converter),
         "output": str(output),
     }
     with single_stage(plan, table, options, settings) as done:
-        done.show_outputs(options.as_json)
+        done.show()
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "quantize f16.gguf --type Q4_0 --calibration calibration.txt -o q4.gguf",
+        "quantize f16.gguf --type Q4_0 --tensor-type ffn_down=Q8_0 -o mixed.gguf",
+    )
+)
 @runs_stages
 def quantize(
     options: RunOptions,
-    model: str,
-    type_name: Annotated[str, Option("--type", help="Such as Q4_0 or Q4_K_M.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="An unquantized GGUF.")],
+    type_name: Annotated[
+        str, Option("--type", metavar="TYPE", help="Such as Q4_0, Q4_K_M or IQ4_XS.")
+    ],
     output: Output,
     calibration: Calibration = None,
     imatrix: Annotated[str | None, Option(metavar="FILE", help="An importance matrix.")] = None,
@@ -68,7 +77,6 @@ def quantize(
 
     plan = new_plan("quantize")
     table = {
-        "kind": "quantize",
         "model": plan.input(model),
         "type": type_name,
         "calibration": plan.each(calibration),
@@ -77,33 +85,43 @@ def quantize(
         "output": str(output),
     }
     with single_stage(plan, table, options, settings) as done:
-        done.show_outputs(options.as_json)
+        done.show()
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "heal q4.gguf --reference f16.gguf --calibration calibration.txt -o healed.gguf"
+    )
+)
 @runs_stages
 def heal(
     options: RunOptions,
-    quant: str,
-    reference: Annotated[str, Option(metavar="MODEL", help="The model that it was made from.")],
+    quant: Annotated[str, Argument(metavar="QUANT", help="A quantized GGUF, made by any tool.")],
+    reference: Reference,
     output: Output,
     calibration: Calibration = None,
     tensors: Annotated[
         list[str] | None, Option(metavar="REGEX", help="Heal only the tensors that match.")
     ] = None,
-    method: Annotated[str | None, Option(help="full (default) or scales.")] = None,
-    tokens: Annotated[int | None, Option(help="How many calibration tokens to use.")] = None,
-    ctx: Annotated[int | None, Option(help="Tokens in a calibration window.")] = None,
+    method: Annotated[
+        str | None,
+        Option(metavar="full|scales", help="Solve codes and scales (the default), or only scales."),
+    ] = None,
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="How many calibration tokens to use.")
+    ] = None,
+    ctx: Annotated[int | None, Option(metavar="N", help="Tokens in a calibration window.")] = None,
     settings: Settings = None,
 ) -> None:
-    """Bring a quant closer to its reference, with the same types and size."""
-    from quantledger.cli import terminal
+    """Bring a quant closer to its reference, with the same types and size.
+
+    Without --calibration, it calibrates on text that the reference writes.
+    """
     from quantledger.cli.single import new_plan, single_stage
     from quantledger.stages.healing.metrics import HealMetrics
 
     plan = new_plan("heal")
     table = {
-        "kind": "heal",
         "model": plan.input(quant),
         "reference": plan.input(reference),
         "calibration": plan.each(calibration),
@@ -114,19 +132,22 @@ def heal(
         "output": str(output),
     }
     with single_stage(plan, table, options, settings) as done:
-        done.show_outputs(options.as_json)
-    if not options.as_json:
         healed = HealMetrics.model_validate(done.audit.fresh_record("heal/tensors").metrics)
-        terminal.say(f"{healed.replaced} of {len(healed.tensors)} solved tensors were replaced.")
-        for (kind, reason), count in Counter((t.type, t.reason) for t in healed.untouched).items():
-            terminal.say(f"{count} {kind} tensors are untouched ({reason}); --json lists them.")
+        untouched = Counter((tensor.type, tensor.reason) for tensor in healed.untouched)
+        done.show(
+            f"{healed.replaced} of {len(healed.tensors)} solved tensors were replaced.",
+            *(
+                f"{count} {kind} tensors are untouched ({reason}); --json lists them."
+                for (kind, reason), count in untouched.items()
+            ),
+        )
 
 
-@app.command()
+@app.command(epilog=examples("transplant q4.gguf --from q8.gguf --tensors ffn_down -o mixed.gguf"))
 @runs_stages
 def transplant(
     options: RunOptions,
-    base: str,
+    base: Annotated[str, Argument(metavar="BASE", help="The GGUF to copy.")],
     donor: Annotated[str, Option("--from", metavar="DONOR", help="A GGUF, or a tensor file.")],
     tensors: Annotated[list[str], Option(metavar="REGEX", help="The tensors that may change.")],
     output: Output,
@@ -134,34 +155,36 @@ def transplant(
         list[str] | None, Option(metavar="SUFFIX", help="A side file of BASE, such as .experts.")
     ] = None,
 ) -> None:
-    """Copy a model with some tensors from another, and prove that the rest are unchanged."""
-    from quantledger.cli import terminal
+    """Copy a model, with some of its tensors taken from another.
+
+    It proves that the rest are unchanged.
+    """
     from quantledger.cli.single import new_plan, single_stage
 
     plan = new_plan("transplant")
     name = plan.input(base)
     plan.inputs[name]["side"] = side or []
     table = {
-        "kind": "transplant",
         "base": name,
         "donor": plan.input(donor),
         "tensors": tensors,
         "output": str(output),
     }
     with single_stage(plan, table, options) as done:
-        done.show_outputs(options.as_json)
-    if not options.as_json:
-        counts = done.document()
-        terminal.say(
-            f"{counts['replaced']} tensors replaced; {counts['untouched']} are bit-identical."
+        done.show(
+            "{replaced} tensors replaced; {untouched} are bit-identical.".format(**done.metrics)
         )
 
 
-@app.command("exec", context_settings={"allow_interspersed_args": False})
+@app.command(
+    "exec",
+    context_settings={"allow_interspersed_args": False},
+    epilog=examples("exec --in prompt.txt --out sorted.txt -- sort -o sorted.txt prompt.txt"),
+)
 @runs_stages
 def exec_command(
     options: RunOptions,
-    argv: Annotated[list[str], Argument(metavar="-- CMD...")],
+    argv: Annotated[list[str], Argument(metavar="-- CMD...", help="It runs without a shell.")],
     inputs: Annotated[
         list[str] | None, Option("--in", metavar="PATH", help="What it reads.")
     ] = None,
@@ -185,4 +208,4 @@ def exec_command(
     }
     with single_stage(plan, table, options, always=True) as done:
         if options.as_json:
-            done.show_outputs(as_json=True)
+            done.show()

@@ -13,10 +13,14 @@ DEFAULT_PLAN = Path("audit.toml")
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 PlanPath = Annotated[Path, Argument(metavar="[PLAN]", help="A TOML plan.")]
-Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")]
 WorkspacePath = Annotated[
     Path | None,
-    Option("--workspace", metavar="DIR", help="By default .quantledger/, beside the plan or here."),
+    Option(
+        "--workspace",
+        metavar="DIR",
+        help="Where the ledger is. By default, .quantledger/ beside the plan, or here.",
+    ),
 ]
 MaxMemory = Annotated[
     str | None, Option(metavar="SIZE", help="Stop a stage that holds more than this, such as 2GiB.")
@@ -24,12 +28,20 @@ MaxMemory = Annotated[
 Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help="Stop a stage that takes longer than this.")
 ]
-Threads = Annotated[int | None, Option(min=1, help="By default, one for each physical core.")]
+Threads = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Threads for a stage. By default, one for each physical core."),
+]
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Any other config key of the stage, as in a plan."),
 ]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Also write the checks as JUnit XML.")]
+Reference = Annotated[str, Option(metavar="MODEL", help="The unquantized GGUF.")]
+Calibration = Annotated[
+    list[str] | None,
+    Option(metavar="TEXT...", help="Text files, JSONL files or folders of them."),
+]
 
 
 @dataclass(frozen=True)

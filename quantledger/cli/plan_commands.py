@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from quantledger.cli.help import examples
 from quantledger.cli.options import (
     DEFAULT_PLAN,
     AsJson,
@@ -19,15 +20,18 @@ from quantledger.cli.options import (
 app = typer.Typer()
 
 
-@app.command()
+@app.command(epilog=examples("demo"))
 @runs_stages
 def demo(
     options: RunOptions,
-    folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("quantledger-demo"),
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="The folder to work in.")] = Path(
+        "quantledger-demo"
+    ),
 ) -> None:
     """Run the whole audit on a small real model.
 
-    It writes an ordinary plan, DIR/audit.toml, which you can edit and run again.
+    It downloads SmolLM2-135M, and writes an ordinary plan, DIR/audit.toml, which you can edit and
+    run again.
     """
     from quantledger.pipeline.starter import write_demo_plan
 
@@ -35,10 +39,19 @@ def demo(
     run(plan=folder / DEFAULT_PLAN, **vars(options))
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "init f16.gguf -o local.toml", "init HuggingFaceTB/SmolLM2-135M-Instruct -o hub.toml"
+    )
+)
 def init(
-    model: Annotated[str, Argument(help="A hub id, a safetensors folder or an unquantized GGUF.")],
-    output: Annotated[Path, Option("--output", "-o")] = DEFAULT_PLAN,
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A hub id, a safetensors folder or an unquantized GGUF."),
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="PLAN", help="The plan to write.")
+    ] = DEFAULT_PLAN,
     as_json: AsJson = False,
 ) -> None:
     """Write a commented starter plan."""
@@ -52,7 +65,9 @@ def init(
         terminal.say(f"Wrote {output}. Edit it if you like, then: quantledger run {output}")
 
 
-@app.command()
+@app.command(
+    epilog=examples("run", "run local.toml --dry-run", "run --max-memory 8GiB --timeout 3600")
+)
 @runs_stages
 def run(
     options: RunOptions,
@@ -61,70 +76,40 @@ def run(
         bool, Option("--dry-run", help="Show what would run, why, and its likely cost.")
     ] = False,
     jobs: Annotated[
-        int | None, Option("--jobs", "-j", min=1, help="Run this many stages at once.")
+        int | None, Option("--jobs", "-j", min=1, metavar="N", help="Run this many stages at once.")
     ] = None,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run them on a Dask cluster.")
     ] = None,
 ) -> None:
-    """Run what is stale, judge the gates, and write the receipt and the report."""
-    from quantledger.cli import terminal
-    from quantledger.cli.running import running
+    """Run what is stale, judge the gates, and write the receipt and report."""
+    from quantledger.cli.forecast import show_forecast
+    from quantledger.cli.running import running, show_run
     from quantledger.pipeline.audits import run_audit
     from quantledger.pipeline.loading import load_plan
-    from quantledger.reports.results import divergences
-    from quantledger.schemas.gates import all_accepted
 
     if dry_run:
-        from quantledger.cli.forecast import show_forecast
-
         show_forecast(load_plan(plan), options)
         return
     with running(load_plan(plan), options) as going:
         going.jobs, going.cluster = jobs, cluster
         done = run_audit(going, plan.stem)
-    error = going.failure()
-    if options.as_json:
-        labels = {name: entry.label for name, entry in done.audit.entries.items()}
-        terminal.emit(
-            {
-                "passed": error is None and all_accepted(done.verdicts),
-                "error": error and str(error),
-                "stages": [
-                    {"name": name, "action": going.actions[name], "record": labels.get(name)}
-                    for name in done.audit.steps
-                ],
-                "divergence": dict(divergences(done.audit)),
-                "gates": done.verdicts,
-                "receipt": terminal.near(done.receipt),
-                "report": terminal.near(done.report),
-            }
-        )
-    elif error is None:
-        terminal.say(err=True)
-        terminal.figures(done.audit)
-        terminal.verdicts(done.verdicts)
-        terminal.say()
-        terminal.say(f"Receipt  {terminal.near(done.receipt)}")
-        terminal.say(f"Report   {terminal.near(done.report)}")
-    if error is not None:
-        terminal.complain(str(error))
-        raise typer.Exit(error.exit_status)
-    terminal.exit_by(done.verdicts)
+    show_run(going, done, plan, options.as_json)
 
 
-@app.command()
+@app.command(epilog=examples("status"))
 def status(
     plan: PlanPath = DEFAULT_PLAN, workspace: WorkspacePath = None, as_json: AsJson = False
 ) -> None:
-    """Show which stages are stale, and why. Runs nothing; exits 1 if any is."""
+    """Show which stages are stale, and why.
+
+    It runs nothing, and exits 1 if any is.
+    """
     from quantledger.cli import terminal
     from quantledger.pipeline import audits
-    from quantledger.pipeline.loading import load_plan
-    from quantledger.pipeline.workspace import Workspace
+    from quantledger.pipeline.opening import open_plan
 
-    loaded = load_plan(plan)
-    with Workspace.open(workspace, loaded.root) as opened:
+    with open_plan(plan, workspace) as (loaded, opened):
         standings = audits.status(loaded, opened)
     fresh = not any(standing.causes for standing in standings.values())
     if as_json:
@@ -144,36 +129,38 @@ def status(
             if not standing.causes:
                 terminal.mark("passed", f"{name} is fresh")
         if not fresh:
-            terminal.say("  Run `quantledger run` to bring these up to date.")
+            terminal.advise_run(plan)
     raise typer.Exit(0 if fresh else 1)
 
 
-@app.command()
+@app.command(epilog=examples("gate --junit gates.xml"))
 def gate(
     plan: PlanPath = DEFAULT_PLAN,
     workspace: WorkspacePath = None,
     junit: Junit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Judge the recorded evidence against today's files. Runs nothing."""
+    """Judge the recorded evidence against today's files.
+
+    It runs nothing, and exits 1 if a gate fails.
+    """
     from quantledger.cli import terminal
+    from quantledger.cli.ci import tell_ci
     from quantledger.pipeline import audits
-    from quantledger.pipeline.loading import load_plan
-    from quantledger.pipeline.workspace import Workspace
+    from quantledger.pipeline.opening import open_plan
     from quantledger.schemas.gates import Check, all_accepted
 
-    loaded = load_plan(plan)
-    with Workspace.open(workspace, loaded.root) as opened:
+    with open_plan(plan, workspace) as (loaded, opened):
         verdicts = audits.gate(loaded, opened).verdicts
-    terminal.tell_ci({str(plan): [Check.of(verdict) for verdict in verdicts]}, junit)
+    tell_ci({str(plan): [Check.of(verdict) for verdict in verdicts]}, junit)
     if as_json:
         terminal.emit({"passed": all_accepted(verdicts), "gates": verdicts})
     else:
-        terminal.verdicts(verdicts)
+        terminal.verdicts(verdicts, plan)
     terminal.exit_by(verdicts)
 
 
-@app.command()
+@app.command(epilog=examples("freeze"))
 def freeze(
     plan: PlanPath = DEFAULT_PLAN,
     reason: Annotated[
@@ -182,14 +169,16 @@ def freeze(
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Pin the plan, its inputs and the engine in a lock file, before any result exists."""
+    """Pin the plan, its inputs and the engine before any result exists.
+
+    It writes a lock file beside the plan. From then on, `run` refuses any drift from it.
+    """
     from quantledger.cli import terminal
     from quantledger.pipeline import audits
-    from quantledger.pipeline.loading import load_plan, lock_path
-    from quantledger.pipeline.workspace import Workspace
+    from quantledger.pipeline.loading import lock_path
+    from quantledger.pipeline.opening import open_plan
 
-    loaded = load_plan(plan)
-    with Workspace.open(workspace, loaded.root, create=True) as opened:
+    with open_plan(plan, workspace, create=True) as (loaded, opened):
         lock, new = audits.freeze_plan(loaded, opened, reason)
     if as_json:
         terminal.emit({"lock": lock_path(plan), "changed": new} | dict(lock))

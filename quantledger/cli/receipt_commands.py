@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from quantledger.cli.help import examples
 from quantledger.cli.options import (
     DEFAULT_PLAN,
     AsJson,
@@ -22,28 +23,45 @@ from quantledger.cli.options import (
 from quantledger.errors import BadInput, Refused
 
 if TYPE_CHECKING:
-    from quantledger.pipeline.receipts import SigningKey
+    from quantledger.pipeline.envelopes import SigningKey
+    from quantledger.pipeline.verify import Demands
 
 app = typer.Typer()
 
-_FROM_ENVIRONMENT = "By default, the key in QUANTLEDGER_SIGNING_KEY, if that is set."
+_FROM_ENVIRONMENT = (
+    "The signing key. By default, the one in QUANTLEDGER_SIGNING_KEY, if that is set."
+)
 
 
 def _signing_key(path: Path | None) -> "SigningKey | None":
+    from quantledger.formats import files
     from quantledger.pipeline.children import SIGNING_KEY_VARIABLE
-    from quantledger.pipeline.receipts import SigningKey
+    from quantledger.pipeline.envelopes import SigningKey
 
     if path is not None:
         if "PRIVATE KEY" in str(path):
             raise BadInput(f"Give the key's file, or put the key itself in {SIGNING_KEY_VARIABLE}.")
-        return SigningKey(path.read_bytes(), str(path))
+        return SigningKey(files.read_whole(path, files.MAX_KEY_BYTES, "a key"), str(path))
     # An empty one is refused later: CI sets a missing secret so, and would publish unsigned.
     pem = os.environ.get(SIGNING_KEY_VARIABLE)
     return None if pem is None else SigningKey(os.fsencode(pem), SIGNING_KEY_VARIABLE)
 
 
-@app.command()
-def keygen(name: str, as_json: AsJson = False) -> None:
+def demands(key: Path | None, artifacts: str | None, plan: Path | None) -> "Demands":
+    from quantledger.pipeline.verify import Demands
+
+    if plan is None:
+        return Demands(key, artifacts, None)
+    from quantledger.pipeline.loading import load_plan
+
+    return Demands(key, artifacts, load_plan(plan).protocol)
+
+
+@app.command(epilog=examples("keygen release"))
+def keygen(
+    name: Annotated[str, Argument(metavar="NAME", help="The two files' path, less the suffix.")],
+    as_json: AsJson = False,
+) -> None:
     """Write a signing key, NAME.key, and its public half, NAME.pub."""
     from quantledger.cli import terminal
     from quantledger.ledger.signing import generate_keys
@@ -56,7 +74,7 @@ def keygen(name: str, as_json: AsJson = False) -> None:
         terminal.say(f"Wrote {private}, to keep secret, and {public}, to publish.")
 
 
-@app.command()
+@app.command(epilog=examples("receipt -o signed.json --sign release.key"))
 def receipt(
     output: Output,
     plan: PlanPath = DEFAULT_PLAN,
@@ -64,35 +82,34 @@ def receipt(
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Judge the gates and write a receipt. Runs nothing; exits 1 if a gate fails."""
+    """Judge the gates and write a receipt, signed if you give a key.
+
+    It runs nothing, and exits 1 if a gate fails.
+    """
     from quantledger.cli import terminal
     from quantledger.pipeline import audits
-    from quantledger.pipeline.loading import load_plan
-    from quantledger.pipeline.workspace import Workspace
-    from quantledger.schemas.gates import all_accepted
+    from quantledger.pipeline.opening import open_plan
 
-    loaded, key = load_plan(plan), _signing_key(sign)
-    with Workspace.open(workspace, loaded.root) as opened:
+    key = _signing_key(sign)
+    with open_plan(plan, workspace) as (loaded, opened):
         judged = audits.gate(loaded, opened)
         audits.write_receipt(judged, opened, output, key)
     if as_json:
-        passed = all_accepted(judged.verdicts)
-        terminal.emit(
-            {"passed": passed, "receipt": output, "signed": bool(key), "gates": judged.verdicts}
-        )
+        written = {"receipt": output, "signed": bool(key)}
+        terminal.emit({"passed": judged.passed, **written, "gates": judged.verdicts})
     else:
-        terminal.verdicts(judged.verdicts)
+        terminal.verdicts(judged.verdicts, plan)
         terminal.say(f"Wrote {output}, {'signed' if key else 'unsigned'}.")
     terminal.exit_by(judged.verdicts)
 
 
-@app.command()
+@app.command(epilog=examples("sign healed.gguf --key release.key"))
 def sign(
-    file: Path,
+    file: Annotated[Path, Argument(metavar="FILE", help="A model, or any other file.")],
     key: Annotated[Path | None, Option(metavar="NAME.key", help=_FROM_ENVIRONMENT)] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write FILE.sig, a detached signature of a model file, for `verify FILE.sig --key`."""
+    """Write FILE.sig, a detached signature that `verify` checks."""
     from quantledger.cli import terminal
     from quantledger.pipeline.receipts import sign_file
 
@@ -106,29 +123,37 @@ def sign(
         terminal.say(f"Wrote {signature}.")
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "verify signed.json --key release.pub --artifacts . --plan audit.toml",
+        "verify healed.gguf.sig --key release.pub",
+    )
+)
 def verify(
-    receipts: Annotated[list[Path], Argument(metavar="RECEIPT...")],
+    receipts: Annotated[
+        list[Path], Argument(metavar="RECEIPT...", help="Receipts, or FILE.sig signatures.")
+    ],
     key: Annotated[Path | None, Option(metavar="NAME.pub", help="Demand this signature.")] = None,
     artifacts: Annotated[
         str | None, Option(metavar="DIR|hf://REPO@REV", help="Check the files there.")
     ] = None,
-    plan: Annotated[Path | None, Option(help="Demand this plan's gates and stages.")] = None,
+    plan: Annotated[
+        Path | None, Option("--plan", metavar="PLAN", help="Demand this plan's gates and stages.")
+    ] = None,
     junit: Junit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check receipts. It needs no ledger and no engine, and executes nothing."""
+    """Check receipts, and the files and signatures that go with them.
+
+    It needs no ledger and no engine, and executes nothing.
+    """
     from quantledger.cli import terminal
+    from quantledger.cli.ci import tell_ci
     from quantledger.pipeline import verify as verifier
 
-    protocol = None
-    if plan is not None:
-        from quantledger.pipeline.loading import load_plan
-
-        protocol = load_plan(plan).protocol
-    demands = verifier.Demands(key, artifacts, protocol)
-    found = {str(path): verifier.verify(path, demands) for path in receipts}
-    terminal.tell_ci({path: each.checks + each.gates for path, each in found.items()}, junit)
+    demanded = demands(key, artifacts, plan)
+    found = {str(path): verifier.verify(path, demanded) for path in receipts}
+    tell_ci({path: each.checks + each.gates for path, each in found.items()}, junit)
     passed = all(each.passed for each in found.values())
     if as_json:
         documents = [
@@ -143,17 +168,17 @@ def verify(
     raise typer.Exit(0 if passed else 1)
 
 
-@app.command()
+@app.command(epilog=examples("reproduce receipt.json --artifacts ."))
 @runs_stages
 def reproduce(
     options: RunOptions,
-    receipt: Path,
+    receipt: Annotated[Path, Argument(metavar="RECEIPT", help="The audit to repeat.")],
     artifacts: Annotated[Path, Option(metavar="DIR", help="Where its inputs are.")] = Path(),
     into: Annotated[
         Path | None, Option(metavar="DIR", help="A new folder to work in, and to keep.")
     ] = None,
     tolerance: Annotated[
-        float, Option(min=0, help="The share by which a figure may differ.")
+        float, Option(min=0, metavar="SHARE", help="The share by which a figure may differ.")
     ] = 0.02,
     yes: Annotated[bool, Option("--yes", "-y", help="Run its commands without asking.")] = False,
 ) -> None:
@@ -162,6 +187,7 @@ def reproduce(
     from quantledger.cli.running import running
     from quantledger.gates.audit import Audit
     from quantledger.pipeline import reproduce as again
+    from quantledger.pipeline.agreement import compare
     from quantledger.pipeline.verify import sound_receipt
 
     recorded = Audit.of_receipt(sound_receipt(receipt).predicate)
@@ -175,7 +201,7 @@ def reproduce(
     with again.clean_folder(into) as clean:
         plan = again.stage_again(recorded, stages, artifacts, clean)
         with running(plan, replace(options, workspace=None)) as run:
-            results = again.compare(recorded, run.go().audit(), tolerance)
+            results = compare(recorded, run.go().audit(), tolerance)
     reproduced = all(each.result != "different" for each in results)
     if options.as_json:
         terminal.emit({"reproduced": reproduced, "tolerance": tolerance, "stages": results})

@@ -2,26 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantledger.cli import terminal
-from quantledger.errors import BadInput
 from quantledger.gates.freshness import flatten
-from quantledger.pipeline.history import Descent
-from quantledger.pipeline.journal import recover
-from quantledger.pipeline.workspace import Workspace
 from quantledger.reports.text import Table, duration, size
 from quantledger.schemas.record import Entry
 
+if TYPE_CHECKING:
+    from quantledger.pipeline.history import Descent
+
 _VALUE_SHOWN = 160
-
-
-def existing(path: Path | None) -> Workspace:
-    workspace = Workspace.open(path, Path.cwd())
-    if not workspace.exists:
-        raise BadInput(f"There is no ledger in {workspace.path}. Give its folder with --workspace.")
-    recover(workspace)
-    return workspace
 
 
 def document(entry: Entry) -> dict[str, Any]:
@@ -98,7 +89,7 @@ def _section(title: str, facts: dict[str, Any]) -> None:
             terminal.say(f"  {name:{width}}  {text}")
 
 
-def draw(lines: list[Descent], readers: list[Entry]) -> None:
+def draw(lines: "list[Descent]", readers: list[Entry]) -> None:
     # Read upwards, a branch continues past a line if a later line has been seen at its depth.
     branches, continuing = [], set[int]()
     for line in reversed(lines):

@@ -6,23 +6,33 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from quantledger.cli.help import examples
 from quantledger.cli.options import AsJson
+from quantledger.cli.receipt_commands import demands
 from quantledger.errors import BadInput, Refused
 
 if TYPE_CHECKING:
+    from quantledger.pipeline.verify import Demands
     from quantledger.schemas.receipt import Receipt
 
 app = typer.Typer()
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "report receipt.json -o report.html",
+        "report receipt.json --format card -o card.md",
+        "report receipt.json -o report.html --check",
+    )
+)
 def report(
-    receipt: Annotated[Path, Argument(metavar="RECEIPT")],
+    receipt: Annotated[Path, Argument(metavar="RECEIPT", help="The audit to report on.")],
     later: Annotated[
         Path | None, Argument(metavar="[LATER]", help="Report what changed in this receipt.")
     ] = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="The file to write. By default, print.")
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="The file to write. By default, print."),
     ] = None,
     form: Annotated[
         str | None,
@@ -43,10 +53,15 @@ def report(
     artifacts: Annotated[
         str | None, Option(metavar="DIR|hf://REPO@REV", help="With --check: check the files there.")
     ] = None,
-    plan: Annotated[Path | None, Option(help="With --check: demand this plan.")] = None,
+    plan: Annotated[
+        Path | None, Option("--plan", metavar="PLAN", help="With --check: demand this plan.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Report on a receipt, or on two. The same receipt always gives the same bytes."""
+    """Write a report or a model card from a receipt, or compare two receipts.
+
+    The same receipt always gives the same bytes.
+    """
     from quantledger.cli import terminal
     from quantledger.pipeline import reporting
     from quantledger.pipeline.verify import sound_receipt
@@ -71,7 +86,7 @@ def report(
 
     paths = [receipt, later] if later else [receipt]
     if check:
-        _require_verified(paths, key, artifacts, plan, as_json)
+        _require_verified(paths, demands(key, artifacts, plan), as_json)
     first, *second = map(sound_receipt, paths)
     if into:
         text = reporting.filled(first, into, tag)
@@ -97,19 +112,12 @@ def report(
     return terminal.say(done)
 
 
-def _require_verified(
-    paths: list[Path], key: Path | None, artifacts: str | None, plan: Path | None, as_json: bool
-) -> None:
+def _require_verified(paths: list[Path], demanded: "Demands", as_json: bool) -> None:
     from quantledger.cli import terminal
-    from quantledger.pipeline.verify import Demands, verify
+    from quantledger.pipeline.verify import verify
 
-    protocol = None
-    if plan is not None:
-        from quantledger.pipeline.loading import load_plan
-
-        protocol = load_plan(plan).protocol
     for path in paths:
-        found = verify(path, Demands(key, artifacts, protocol))
+        found = verify(path, demanded)
         checks = found.checks + found.gates
         if not found.passed:
             faults = [
@@ -124,11 +132,11 @@ def _require_verified(
 
 def _show_changes(before: "Receipt", after: "Receipt") -> None:
     from quantledger.cli import terminal
-    from quantledger.reports import changes
+    from quantledger.reports import changes, changes_report
 
     found = changes.compare(before.predicate, after.predicate)
     for caveat in found.caveats:
         terminal.mark("overridden", f"{caveat.kind}: {caveat.text}")
-    for _, table in changes.tables(found):
+    for _, table in changes_report.tables(found):
         terminal.table(table)
-    terminal.say(changes.scope(found))
+    terminal.say(changes_report.scope(found))

@@ -1,7 +1,8 @@
 """Runs one stage from a command line, and prints what it made and measured."""
 
+import json
+import re
 import sys
-import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,10 +13,14 @@ from quantledger.cli import terminal
 from quantledger.cli.options import RunOptions
 from quantledger.cli.running import running
 from quantledger.errors import BadInput
+from quantledger.formats.toml import parse_toml
 from quantledger.gates.audit import Audit
 from quantledger.pipeline.runner import Run
 from quantledger.pipeline.single import SinglePlan
 from quantledger.reports.text import size
+
+# Anything else is a string that needs no quotes, such as Q4_0, 5GiB or ./bin/llama-quantize.
+_TOML_VALUE = re.compile(r"""true|false|[-+]?\d[\d_]*(\.\d+)?(e[-+]?\d+)?|["'[{].*""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,11 @@ class Done:
     name: str
     run: Run
     audit: Audit
+    as_json: bool
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.audit.fresh_record(self.name).metrics
 
     def document(self) -> dict[str, Any]:
         """The stage's metrics, beside its record and those of its steps."""
@@ -44,14 +54,17 @@ class Done:
             "steps": steps,
         }
 
-    def show_outputs(self, as_json: bool) -> None:
-        if as_json:
+    def show(self, *remarks: str) -> None:
+        """What it wrote, and then the remarks; or else its document."""
+        if self.as_json:
             return terminal.emit(self.document())
         for name, location in self.run.plan.outputs.items():
             artifact = self.audit.artifacts[name]
             terminal.say(
                 f"{terminal.near(location.path)}  {size(artifact.size)}  sha256:{artifact.sha256}"
             )
+        for remark in remarks:
+            terminal.say(remark)
         return None
 
 
@@ -64,12 +77,13 @@ def single_stage(
     *,
     always: bool = False,
 ) -> Iterator[Done]:
-    printed_to = None if options.as_json else sys.stdout.buffer
-    with running(plan.resolve(table | _parse_settings(settings or [])), options, printed_to) as run:
+    """The stage's kind is the plan's name, unless `table` gives another."""
+    resolved = plan.resolve({"kind": plan.name} | table | _parse_settings(settings or []))
+    with running(resolved, options, None if options.as_json else sys.stdout.buffer) as run:
         run.always = always
         audit = run.go().audit()
         run.raise_failure()
-        yield Done(plan.name, run, audit)
+        yield Done(plan.name, run, audit, options.as_json)
 
 
 def new_plan(name: str) -> SinglePlan:
@@ -79,10 +93,9 @@ def new_plan(name: str) -> SinglePlan:
 def _parse_settings(settings: list[str]) -> dict[str, Any]:
     lines = []
     for setting in settings:
-        key, _, value = setting.partition("=")
-        word = value[:1].isalpha() and value not in ("true", "false")
-        lines.append(f"{key} = '{value}'" if word else f"{key} = {value}")
-    try:
-        return tomllib.loads("\n".join(lines))
-    except ValueError as error:
-        raise BadInput(f"--set takes KEY=VALUE with a TOML value: {error}.") from None
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise BadInput(f'--set takes KEY=VALUE, not "{setting}".')
+        is_toml = _TOML_VALUE.fullmatch(value)
+        lines.append(f"{key} = {value if is_toml else json.dumps(value, ensure_ascii=False)}")
+    return parse_toml("\n".join(lines), "--set")

@@ -1,7 +1,7 @@
 """Prints results. Text from plans, models and receipts never reaches the terminal raw."""
 
 import json
-import os
+import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from quantledger.cli.options import DEFAULT_PLAN
 from quantledger.gates.audit import Audit
 from quantledger.reports import results, speed
 from quantledger.reports.text import Table, printable
@@ -87,11 +88,16 @@ def checks(found: Sequence[Check]) -> None:
             say(f"  {'':{width}}  {detail}")
 
 
-def verdicts(found: Sequence[Verdict]) -> None:
+def advise_run(plan: Path) -> None:
+    named = "" if plan == DEFAULT_PLAN else f" {shlex.quote(str(plan))}"
+    say(f"  Run `quantledger run{named}` to bring these up to date.")
+
+
+def verdicts(found: Sequence[Verdict], plan: Path) -> None:
     stale = [cause for verdict in found for cause in verdict.causes]
     if stale:
         causes(stale)
-        say("  Run `quantledger run` to bring these up to date.")
+        advise_run(plan)
         say()
     count = len({cause.stage for cause in stale})
     summary = Check(name="fresh", outcome="failed", details=[f"Stale stages: {count}."])
@@ -112,26 +118,6 @@ def figures(audit: Audit, *, in_full: bool = False) -> None:
             table(each)
         say(notes)
         say()
-
-
-def tell_ci(suites: dict[str, list[Check]], junit: Path | None) -> None:
-    on_github = os.environ.get("GITHUB_ACTIONS") == "true"
-    if junit is None and not on_github:
-        return
-    from quantledger.pipeline.receipts import write_generated
-    from quantledger.reports import ci
-
-    if junit is not None:
-        write_generated(
-            junit, ci.junit(suites), lambda path: ci.JUNIT_MARK in path.read_bytes()[:256]
-        )
-    if on_github:
-        # GitHub reads both streams, and standard output may have to hold JSON alone.
-        for line in ci.annotations(suites):
-            typer.echo(line, err=True)
-        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-            with Path(summary).open("a", encoding="utf-8") as file:
-                file.write(ci.step_summary(suites))
 
 
 def exit_by(found: Iterable[Verdict | Check]) -> None:

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from quantledger.cli.model_commands import Calibration
+from quantledger.cli.help import SectionedGroup, examples
 from quantledger.cli.options import (
     AsJson,
+    Calibration,
     Output,
+    Reference,
     RunOptions,
     Settings,
     WorkspacePath,
@@ -17,13 +19,20 @@ from quantledger.cli.options import (
 )
 
 app = typer.Typer()
-patch_app = typer.Typer(no_args_is_help=True, help="Ship only the tensors that changed.")
+patch_app = typer.Typer(
+    cls=SectionedGroup,
+    no_args_is_help=True,
+    help="Ship only the tensors that changed.",
+    epilog=examples("patch export q4.gguf healed.gguf -o patch.gguf"),
+)
 app.add_typer(patch_app, name="patch")
 
+Base = Annotated[str, Argument(metavar="BASE", help="The GGUF that people already have.")]
 
-@app.command()
+
+@app.command(epilog=examples("inspect healed.gguf", "inspect healed.gguf --check --tensors"))
 def inspect(
-    model: Path,
+    model: Annotated[Path, Argument(metavar="MODEL", help="A GGUF, or the first shard of one.")],
     tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
     metadata: Annotated[bool, Option("--metadata", help="List every key.")] = False,
     check: Annotated[
@@ -38,7 +47,7 @@ def inspect(
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Describe a GGUF: what is in it, where it came from, and what was measured on it."""
+    """Describe a GGUF: its contents, its origin, and what was measured on it."""
     from quantledger.cli import inspection, terminal
 
     found = inspection.Inspection(model, tensors=tensors, metadata=metadata, check=check)
@@ -51,16 +60,19 @@ def inspect(
     terminal.exit_by(found.checks)
 
 
-@app.command()
+@app.command(epilog=examples("diff q4.gguf healed.gguf --numeric  # exits 1"))
 def diff(
-    a: Path,
-    b: Path,
+    a: Annotated[Path, Argument(metavar="A", help="A GGUF.")],
+    b: Annotated[Path, Argument(metavar="B", help="Another.")],
     numeric: Annotated[
         bool, Option("--numeric", help="Also give the error of each changed tensor.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Compare the metadata and the tensors of two GGUFs. Exits 1 if they differ."""
+    """Compare the metadata and the tensors of two GGUFs.
+
+    It exits 1 if they differ.
+    """
     from quantledger.cli import terminal
     from quantledger.cli.differences import Differences
 
@@ -72,20 +84,23 @@ def diff(
     raise typer.Exit(0 if found.same else 1)
 
 
-@app.command()
+@app.command(epilog=examples("equivalent relabelled.gguf --measured q4.gguf"))
 @runs_stages
 def equivalent(
     options: RunOptions,
-    model: str,
+    model: Annotated[str, Argument(metavar="MODEL", help="The split or relabelled GGUF.")],
     measured: Annotated[str, Option(metavar="MODEL", help="The file that was measured.")],
     settings: Settings = None,
 ) -> None:
-    """Record that a split or relabelled file is the same model as another. Exits 1 if not."""
+    """Record that a split or relabelled file is the same model as another.
+
+    It exits 1 if it is not.
+    """
     from quantledger.cli import terminal
     from quantledger.cli.single import new_plan, single_stage
 
     plan = new_plan("equivalent")
-    table = {"kind": "equivalent", "model": plan.input(model), "measured": plan.input(measured)}
+    table = {"model": plan.input(model), "measured": plan.input(measured)}
     with single_stage(plan, table, options, settings) as done:
         found = done.document()
     if options.as_json:
@@ -96,70 +111,91 @@ def equivalent(
     return None
 
 
-@patch_app.command("export")
+@patch_app.command("export", epilog=examples("patch export q4.gguf healed.gguf -o patch.gguf"))
 @runs_stages
-def export_patch(options: RunOptions, base: str, result: str, output: Output) -> None:
-    """Write what RESULT does not share with BASE, as a small GGUF that is bound to both."""
-    from quantledger.cli import terminal
+def export_patch(
+    options: RunOptions,
+    base: Base,
+    result: Annotated[str, Argument(metavar="RESULT", help="The GGUF that they should get.")],
+    output: Output,
+) -> None:
+    """Write what RESULT does not share with BASE, as a small GGUF.
+
+    It is bound to the digests of both.
+    """
     from quantledger.cli.single import new_plan, single_stage
 
     plan = new_plan("patch-export")
     table = {
-        "kind": "patch-export",
         "base": plan.input(base),
         "result": plan.input(result),
         "output": str(output),
     }
     with single_stage(plan, table, options) as done:
-        done.show_outputs(options.as_json)
-    if not options.as_json:
-        found = done.document()
-        terminal.say(
+        found = done.metrics
+        done.show(
             f"It holds {found['changed']} changed and {found['added']} added tensors,"
             f" in {found['size'] / found['result_size']:.1%} of the size of {result}."
         )
 
 
-@patch_app.command("apply")
+@patch_app.command("apply", epilog=examples("patch apply q4.gguf patch.gguf -o rebuilt.gguf"))
 @runs_stages
-def apply_patch(options: RunOptions, base: str, patch: str, output: Output) -> None:
-    """Rebuild a patch's result from BASE, bit for bit. Exits 1 on any other base."""
+def apply_patch(
+    options: RunOptions,
+    base: Base,
+    patch: Annotated[str, Argument(metavar="PATCH", help="What `patch export` wrote.")],
+    output: Output,
+) -> None:
+    """Rebuild a patch's result from BASE, bit for bit.
+
+    It exits 1 on any other base.
+    """
     from quantledger.cli.single import new_plan, single_stage
 
     plan = new_plan("patch-apply")
     table = {
-        "kind": "patch-apply",
         "base": plan.input(base),
         "patch": plan.input(patch),
         "output": str(output),
     }
     with single_stage(plan, table, options) as done:
-        done.show_outputs(options.as_json)
+        done.show()
 
 
-@app.command("prune-experts")
+@app.command(
+    "prune-experts",
+    epilog=examples(
+        "prune-experts moe.gguf --calibration calibration.txt --share 0.7 -o pruned.gguf"
+    ),
+)
 @runs_stages
 def prune_experts(
     options: RunOptions,
-    model: str,
+    model: Annotated[str, Argument(metavar="MODEL", help="A mixture of experts.")],
     output: Output,
     calibration: Calibration = None,
     imatrix: Annotated[
         str | None, Option(metavar="FILE", help="Take the routing from this, and not from text.")
     ] = None,
     share: Annotated[
-        float | None, Option(help="Of the routing mass to cover in every layer, such as 0.95.")
+        float | None,
+        Option(
+            "--share",
+            metavar="SHARE",
+            help="The share of the routing mass to cover in every layer, such as 0.95.",
+        ),
     ] = None,
-    keep: Annotated[int | None, Option(help="Or else, how many experts to keep.")] = None,
+    keep: Annotated[
+        int | None, Option(metavar="N", help="Or else, how many experts to keep.")
+    ] = None,
     settings: Settings = None,
 ) -> None:
     """Keep only the experts that calibration text is most often routed to."""
-    from quantledger.cli import terminal
     from quantledger.cli.single import new_plan, single_stage
 
     plan = new_plan("prune-experts")
     table = {
-        "kind": "prune-experts",
         "model": plan.input(model),
         "calibration": plan.each(calibration),
         "imatrix": imatrix and plan.input(imatrix),
@@ -168,35 +204,36 @@ def prune_experts(
         "output": str(output),
     }
     with single_stage(plan, table, options, settings) as done:
-        done.show_outputs(options.as_json)
-    if not options.as_json:
-        found = done.document()
-        terminal.say(
+        found = done.metrics
+        done.show(
             f"Each layer keeps {found['kept']} of {found['experts']} experts, which cover at least"
             f" {found['least_covered']:.1%} of its routing mass."
             f" The file is {found['size'] / found['source_size']:.1%} of the size."
         )
 
 
-@app.command()
+@app.command(
+    epilog=examples("explain q4.gguf healed.gguf --reference f16.gguf --prompt-file prompt.txt")
+)
 @runs_stages
 def explain(
     options: RunOptions,
-    candidates: Annotated[list[str], Argument(metavar="CANDIDATE...")],
-    reference: Annotated[str, Option(metavar="MODEL")],
+    candidates: Annotated[list[str], Argument(metavar="CANDIDATE...", help="Quantized GGUFs.")],
+    reference: Reference,
     prompt_file: Annotated[str, Option(metavar="FILE", help="The prompt, as plain text.")],
-    top: Annotated[int | None, Option(help="How many next tokens to show.")] = None,
-    tokens: Annotated[int | None, Option(help="How many tokens to generate at most.")] = None,
+    top: Annotated[int | None, Option(metavar="N", help="How many next tokens to show.")] = None,
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="How many tokens to generate at most.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Do not use the chat template.")] = False,
     settings: Settings = None,
 ) -> None:
-    """Show each model's top next tokens for one prompt, its greedy reply and how much it loops."""
+    """Show how models answer one prompt: next tokens, greedy reply, and loops."""
     from quantledger.cli.explanations import show_explanation
     from quantledger.cli.single import new_plan, single_stage
 
     plan = new_plan("explain")
     table = {
-        "kind": "explain",
         "reference": plan.input(reference),
         "candidates": plan.each(candidates),
         "prompt": plan.input(prompt_file),
@@ -205,4 +242,4 @@ def explain(
         "chat": not raw,
     }
     with single_stage(plan, table, options, settings) as done:
-        show_explanation(done, [reference, *candidates], options.as_json)
+        show_explanation(done, [reference, *candidates])

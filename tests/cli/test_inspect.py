@@ -138,3 +138,22 @@ def test_the_story_comes_from_the_ledger_or_a_receipt_and_follows_equivalence(pr
     from_receipt = project("inspect", "out/q8.gguf", "--receipt", "receipt.json", "--json")
     assert from_receipt.json["story"] == story
     assert "No record" in project("inspect", upload, "--receipt", "receipt.json", status=1).err
+
+
+def test_the_ledger_alone_shows_an_overlap_with_calibration_declared_for_an_ancestor(project):
+    write_tiny_model(project / "f16.gguf")
+    write_tiny_model(project / "tuned.gguf", seed=1)
+    project.write("text.txt", sample_text(2, 60))
+    project.plan(PLAN)
+    project.edit("audit.toml", 'model = "reference"', 'model = "tuned"')
+    tuned = '{ path = "tuned.gguf", derived_from = "reference", calibration = "text" }'
+    project.edit("audit.toml", "[inputs]", f"[inputs]\ntuned = {tuned}")
+    project("run", status=1)
+
+    def overlaps(*options):
+        (found,) = project("inspect", "out/q8.gguf", "--json", *options).json["story"]["measured"]
+        return found["overlaps"], found["possible_overlaps"]
+
+    assert overlaps() == ([], ["text.txt"])
+    assert "overlaps the calibration text text.txt" in project("inspect", "out/q8.gguf").out
+    assert overlaps("--receipt", "out/audit.receipt.json") == (["text.txt"], [])
