@@ -69,6 +69,12 @@ class Audit:
         return [(step, name) for step in steps for name in step.sources(Relation.CANDIDATE)]
 
     @cached_property
+    def released(self) -> dict[str, Artifact]:
+        """The release files, less those that are missing."""
+        release = self.protocol.release
+        return {name: self.artifacts[name] for name in release if name in self.artifacts}
+
+    @cached_property
     def causes(self) -> dict[str, list[Cause]]:
         """Why each step is stale."""
         causes: dict[str, list[Cause]] = {}
@@ -99,9 +105,8 @@ class Audit:
 
 
 def stale_upstream(step: Step, lineage: Lineage, causes: Mapping[str, list[Cause]]) -> list[Cause]:
-    sources = [link.source for link in step.inputs.values() if link.source in lineage.producer]
-    producers = dict.fromkeys(lineage.producer[source].name for source in sources)
-    return [upstream_cause(step, name) for name in producers if causes.get(name, True)]
+    makers = dict.fromkeys(maker.name for maker in lineage.makers(step))
+    return [upstream_cause(step, name) for name in makers if causes.get(name, True)]
 
 
 def typed(model: type[Metrics], metrics: JsonValue, stage: str) -> Metrics:

@@ -56,7 +56,7 @@ def _release_is_what_was_measured(audit: Audit, finding: Finding) -> None:
     for step in audit.fresh_steps_of(kinds.EQUIVALENT):
         if digests.issuperset(map(audit.digest, step.sources(Relation.DATA))):
             digests.update(map(audit.digest, step.examined()))
-    released = {n: audit.artifacts[n] for n in audit.protocol.release if n in audit.artifacts}
+    released = audit.released
     unmeasured = [name for name, artifact in released.items() if artifact.sha256 not in digests]
     if unmeasured and len(unmeasured) == len(released):
         finding.faults.append(
@@ -102,8 +102,7 @@ def _sweep(audit: Audit, step: Step) -> Iterator[str]:
 
 
 def _comparison(audit: Audit, summary: Step) -> Iterator[str]:
-    sources = [audit.lineage.producer.get(link.source) for link in summary.inputs.values()]
-    scores = [step for step in sources if step and step.sources(Relation.CANDIDATE)]
+    scores = [step for step in audit.lineage.makers(summary) if step.sources(Relation.CANDIDATE)]
     if not scores:
         yield f'"{summary.name}" summarises no measurement.'
     for relation in (Relation.REFERENCE, Relation.WINDOWS):

@@ -32,7 +32,7 @@ def model_of(candidate: str) -> str:
 
 def divergence(audit: Audit, stage: str) -> Divergence:
     found = audit.fresh_metrics(stage, KldMetrics)
-    makers = _makers(audit, audit.steps[stage], Relation.DATA)
+    makers = audit.lineage.makers(audit.steps[stage])
     scores = {model: step for step in makers for model in step.sources(Relation.CANDIDATE)}
     known = {
         model
@@ -69,14 +69,9 @@ def without_clean(found: KldMetrics, models: Collection[str]) -> KldMetrics:
 def _cuts(audit: Audit, step: Step) -> list[WindowsMetrics]:
     """Of the windows that the step read, then of those that they were picked from."""
     cuts = []
-    while (makers := _makers(audit, step, Relation.WINDOWS)) and makers[
-        0
-    ].kind in kinds.MAKE_WINDOWS:
+    while makers := audit.lineage.makers(step, Relation.WINDOWS):
         step = makers[0]
+        if step.kind not in kinds.MAKE_WINDOWS:
+            break
         cuts.append(audit.fresh_metrics(step.name, WindowsMetrics))
     return cuts
-
-
-def _makers(audit: Audit, step: Step, relation: Relation) -> list[Step]:
-    producer = audit.lineage.producer
-    return [producer[name] for name in step.sources(relation) if name in producer]

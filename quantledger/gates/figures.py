@@ -61,7 +61,9 @@ def _readings(
             raise NoEvidence(f"{gate.metric} has no `{selector}` to select.")
     exact = []
     if usage:
-        for step in [name for name in audit.steps if stage in (name, name.partition("/")[0])]:
+        for step in [
+            each.name for each in audit.protocol.steps if stage in (each.name, each.stage)
+        ]:
             used = audit.fresh_record(step).model_dump(include={"usage"})
             value = _number(dig(used, path), f"{step}.{path}", used["usage"] or ())
             exact.append((f"{step}.{path} is {value:.10g}", value))

@@ -16,6 +16,11 @@ class Lineage:
     def add(self, step: Step) -> None:
         self.producer.update(dict.fromkeys(step.outputs.values(), step))
 
+    def makers(self, step: Step, relation: Relation | None = None) -> list[Step]:
+        """The steps that wrote what it reads, in that relation or in any."""
+        reads = [link for link in step.inputs.values() if relation in (None, link.relation)]
+        return [self.producer[link.source] for link in reads if link.source in self.producer]
+
     def line(self, name: str) -> list[str]:
         """The artifact itself, then its ancestors, recorded or declared."""
         line, seen = [name], {name}

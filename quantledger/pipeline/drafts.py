@@ -3,15 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic import JsonValue
 
 from quantledger.errors import BadInput
 from quantledger.gates.lineage import Lineage
-from quantledger.pipeline.plan import validated
 from quantledger.schemas.base import JsonObject, Model, as_list
-from quantledger.schemas.explain import suggest
+from quantledger.schemas.explain import suggest, validated
 from quantledger.schemas.plan import Calibration, FileSpec, FileTable, PlanFile, StageTable
 from quantledger.stages.base import Stage
 from quantledger.stages.command import Command
@@ -20,7 +18,7 @@ from quantledger.stages.registry import find_kind
 OUTPUT_ROLE = "output"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Draft:
     stage: Stage
     outputs: dict[str, FileTable]
@@ -97,8 +95,3 @@ def _draft_command(table: StageTable, within: str) -> Draft:
     outputs |= {os.path.normpath(output.path): output for output in files.outputs}
     update = {"outputs": sorted(outputs), "edits": edits}
     return Draft(command.model_copy(update=update), outputs, files.calibration)
-
-
-def owner(path: Path, owners: Mapping[Path, str]) -> str | None:
-    """The artifact that is this real path, or is a folder that holds it."""
-    return next((owners[place] for place in (path, *path.parents) if place in owners), None)

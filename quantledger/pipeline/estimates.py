@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quantledger.pipeline.survey import Survey
+from quantledger.schemas import kinds
 from quantledger.schemas.protocol import Step
 
 
@@ -20,9 +21,8 @@ class Estimate:
 def estimate(step: Step, survey: Survey) -> Estimate:
     """From the last result of this stage, or else of another one of its kind."""
     ledger = survey.workspace.ledger
-    alike = [
-        each.name for each in survey.plan.protocol.steps if each.kind == step.kind != "command"
-    ]
+    steps = survey.plan.protocol.steps
+    alike = [each.name for each in steps if each.kind == step.kind != kinds.COMMAND]
     entry = next(filter(None, map(ledger.last_result, [step.name, *alike])), None)
     if entry is None or entry.record.usage is None or entry.record.kind != step.kind:
         return Estimate()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantledger.errors import BadInput
+from quantledger.formats.gguf_header import shard_names
 from quantledger.ledger.hashing import hash_files
 from quantledger.ledger.keys import digest_of_members
 from quantledger.schemas.artifact import Artifact, Layout, Member
@@ -24,8 +25,6 @@ LITTER = frozenset({".DS_Store", "__pycache__"})
 BOOKKEEPING = frozenset({".git", ".cache", ".quantledger"})
 MAX_MEMBERS = 200_000
 OUTSIDE = "_outside"
-
-_FIRST_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,22 @@ class Location:
         return "group" if parts[1:] else "file", {part.name: part for part in parts}
 
 
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def place(path: Path) -> Path:
+    """Where the name itself lies, even if it is a link."""
+    return Path(os.path.normpath(real(path.parent) / path.name))
+
+
+def owner(path: Path, owners: Mapping[Path, str]) -> str | None:
+    """The artifact that is this real path, or is a folder that holds it."""
+    return next((owners[place] for place in (path, *path.parents) if place in owners), None)
+
+
 def companions(name: str, side: Collection[str], shards: bool) -> list[str]:
-    first = _FIRST_SHARD.fullmatch(name) if shards else None
-    later = range(2, int(first[2]) + 1) if first else ()
-    others = [f"{first[1]}-{number:05}-of-{first[2]}.gguf" for number in later if first]
+    others = shard_names(name)[1:] if shards else []
     return others + [name + suffix for suffix in side]
 
 
@@ -121,6 +132,10 @@ def describe(locations: Mapping[str, Location], cache: "Cache | None") -> dict[s
             members=[] if layout == "file" else members,
         )
     return artifacts
+
+
+def describe_one(location: Location, cache: "Cache | None") -> Artifact | None:
+    return describe({"": location}, cache).get("")
 
 
 def placed(artifact: Artifact, at: Path) -> dict[Path, str]:

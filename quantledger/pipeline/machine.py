@@ -70,6 +70,8 @@ class Machine:
                 if (found := shutil.which(program.on_path, path=path)) is None:
                     return None
                 programs[program.on_path] = self._digest(Path(found))
+        for name, paths in stage.libraries().items():
+            programs[name] = digest_json(sorted(hash_files(paths, self._cache).values()))
         hardware = None
         if stage.timed:
             from quantledger.ledger.environment import describe_hardware
@@ -115,11 +117,12 @@ class Machine:
         memo = digest_json([self.engine_libraries, variables, devices, platform.node()])
         build = self._cache.memo(memo)
         if build is None:
-            self._cache.keep_memo(memo, build := _ask_engine())
+            self._cache.keep_memo(memo, build := ask_engine())
         return Identity(engine=EngineBuild.model_validate_json(build), variables=variables)
 
 
-def _ask_engine() -> str:
+def ask_engine() -> str:
+    """The JSON of its `EngineBuild`, from a child process, since loading it can crash."""
     from quantledger.runners.watchdog import watch
 
     printed = {1: bytearray(), 2: bytearray()}

@@ -8,7 +8,6 @@ from typing import Any
 from quantledger.errors import BadInput
 from quantledger.formats.toml import read_toml
 from quantledger.pipeline.locations import Location
-from quantledger.schemas.explain import validated as validated
 from quantledger.schemas.plan import FileTable
 from quantledger.schemas.protocol import Protocol, Step
 from quantledger.schemas.resources import Limits
@@ -42,7 +41,7 @@ class Plan:
 
     def requires(self, step: Step) -> list[str]:
         """The stages that must have passed before this step starts."""
-        return self.qualifications.get(step.name.partition("/")[0], [])
+        return self.qualifications.get(step.stage, [])
 
 
 def read_plan_file(path: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Makes the in-toto Statements of receipts and of detached signatures."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,9 @@ from quantledger.formats.strict_json import canonical, digest_json
 from quantledger.gates.audit import Audit
 from quantledger.pipeline.envelopes import SigningKey, is_envelope, seal
 from quantledger.pipeline.generated import write_generated
-from quantledger.pipeline.locations import Location, describe
-from quantledger.schemas.artifact import Artifact, Member
+from quantledger.pipeline.locations import Location, describe_one
+from quantledger.schemas.artifact import Member
 from quantledger.schemas.gates import Verdict
-from quantledger.schemas.protocol import Protocol
 from quantledger.schemas.receipt import (
     AUDIT_TYPE,
     SIGNED_FILES_TYPE,
@@ -39,7 +37,7 @@ def audit_statement(audit: Audit, verdicts: list[Verdict], head: Head | None) ->
         "head": head and head.model_dump(),
         "verdicts": [verdict.model_dump(mode="json") for verdict in verdicts],
     }
-    statement = _statement(subjects(audit.protocol, audit.artifacts), AUDIT_TYPE, predicate)
+    statement = _statement(subjects(audit), AUDIT_TYPE, predicate)
     predicate["digest"] = digest_json(statement)
     return canonical(statement)
 
@@ -47,7 +45,7 @@ def audit_statement(audit: Audit, verdicts: list[Verdict], head: Head | None) ->
 def sign_file(path: Path, key: SigningKey) -> Path:
     """Write a detached signature beside a file, a folder or the first shard of a split model."""
     path = Path(os.path.normpath(path.absolute()))
-    artifact = describe({"": Location(path, path.name)}, cache=None).get("")
+    artifact = describe_one(Location(path, path.name), cache=None)
     if artifact is None or not artifact.files():
         raise BadInput(f"{path} does not exist, is empty, or lacks a shard.")
     statement = _statement(artifact.files(), SIGNED_FILES_TYPE, {"tool": TOOL})
@@ -65,9 +63,9 @@ def _statement(about: list[Member], kind: str, predicate: dict[str, Any]) -> dic
     }
 
 
-def subjects(protocol: Protocol, artifacts: Mapping[str, Artifact]) -> list[Member]:
+def subjects(audit: Audit) -> list[Member]:
     """The release files. in-toto wants a subject, so with none it is the plan that is attested."""
-    released = [artifacts[name] for name in protocol.release if name in artifacts]
-    about = [file for artifact in released for file in artifact.files()]
-    steps = digest_json([step.name for step in protocol.steps])
-    return about or [Member(name="plan", sha256=steps, size=0)]
+    # Two names in a plan can stand for one file.
+    about = dict.fromkeys(file for artifact in audit.released.values() for file in artifact.files())
+    steps = digest_json([step.name for step in audit.protocol.steps])
+    return list(about) or [Member(name="plan", sha256=steps, size=0)]

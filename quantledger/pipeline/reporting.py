@@ -51,7 +51,7 @@ def render(receipt: Receipt, form: str = "md") -> str:
 
 
 def render_changes(before: Receipt, after: Receipt, form: str = "md") -> str:
-    from quantledger.reports import changes
+    from quantledger.reports import changes, changes_report
 
     found = changes.compare(before.predicate, after.predicate)
     if form == "card":
@@ -60,8 +60,8 @@ def render_changes(before: Receipt, after: Receipt, form: str = "md") -> str:
         from quantledger.reports.html import page
 
         return page.render_changes(found)
-    writers = {"json": changes.render_json, "csv": changes.render_csv}
-    return writers.get(form, changes.render_markdown)(found)
+    writers = {"json": changes_report.render_json, "csv": changes_report.render_csv}
+    return writers.get(form, changes_report.render_markdown)(found)
 
 
 def write_report(receipt: Receipt, path: Path) -> None:
@@ -127,8 +127,4 @@ def check_text(expected: str, path: Path) -> None:
 
 def _read(path: Path, limit: int = _LARGEST_TEXT) -> str:
     """Bytes that are not UTF-8 survive the way back."""
-    with path.open("rb") as file:
-        content = file.read(limit + 1)
-    if len(content) > limit:
-        raise BadInput(f"{path} is larger than {limit >> 20} MiB, which no report or README is.")
-    return content.decode(errors="surrogateescape")
+    return files.read_whole(path, limit, "a report or a README").decode(errors="surrogateescape")

@@ -1,8 +1,8 @@
 """Brings every step of a plan up to date, doing as little work as it can."""
 
 import os
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from quantledger.pipeline import admission
 from quantledger.pipeline.drafts import OUTPUT_ROLE
 from quantledger.pipeline.freezing import adopt_lock, refuse_drift
 from quantledger.pipeline.journal import recover
-from quantledger.pipeline.locations import Location, describe
+from quantledger.pipeline.locations import Location, describe, place
 from quantledger.pipeline.machine import Machine
 from quantledger.pipeline.observer import Action, Observer
 from quantledger.pipeline.outputs import replaceable, restore
@@ -110,11 +110,7 @@ class Run:
         return location.path
 
     def needs(self, step: Step) -> list[str]:
-        producers = self.survey.lineage.producer
-        makers = [
-            producers[link.source].name for link in step.inputs.values() if link.source in producers
-        ]
-        return [*makers, *self.plan.requires(step)]
+        return [maker.name for maker in self.survey.lineage.makers(step)] + self.plan.requires(step)
 
     def reassess(self, step: Step) -> Standing:
         self._standings[step.name] = standing = self.survey.assess(step)
@@ -142,12 +138,9 @@ class Run:
         paths = {name: location.path for name, location in self.plan.inputs.items()}
         for step in stale:
             for name in [] if step.private else step.outputs.values():
-                with self.workspace.locked(
-                    self._output_locks(step), partial(self._note_wait, step)
-                ):
-                    self._recover()
+                with self._holding(step):
                     replaceable(self.plan.outputs[name], self.workspace)
-        for name, step in {step.name.partition("/")[0]: step for step in stale[::-1]}.items():
+        for name, step in {step.stage: step for step in stale[::-1]}.items():
             try:
                 self.plan.written[name].check(paths)
             except BadInput as error:
@@ -160,9 +153,14 @@ class Run:
             )
         self.observer.note(f'Waiting for another run of "{step.name}".')
 
-    def _output_locks(self, step: Step) -> list[str]:
+    @contextmanager
+    def _holding(self, step: Step, *more_locks: str) -> Iterator[None]:
+        """No other run writes its outputs meanwhile, and one that died doing so is undone."""
         places = [] if step.private else [self.plan.outputs[name] for name in step.outputs.values()]
-        return [str(place.path.parent.resolve() / place.path.name) for place in places]
+        locks = [*more_locks, *(str(place(each.path)) for each in places)]
+        with self.workspace.locked(locks, partial(self._note_wait, step)):
+            self._recover()
+            yield
 
     def _verdict(self, step: Step, needed: bool) -> Action | None:
         """What is left to say of a step, or None if it has to be brought about."""
@@ -184,9 +182,7 @@ class Run:
                 if (location := self._at_hand(link.source)) is None:
                     return self._report(step, "skipped")
                 inputs[link.source] = location
-        locks = [str(self.survey.recipe(step)), *self._output_locks(step)]
-        with self.workspace.locked(locks, partial(self._note_wait, step)):
-            self._recover()
+        with self._holding(step, str(self.survey.recipe(step))):
             if action := self._verdict(step, needed):
                 return self._report(step, action)
             return self._execute(step, inputs)
@@ -195,8 +191,7 @@ class Run:
         if step.private or not self._standings[step.name].same_work:
             return False
         locations = {role: self.plan.outputs[name] for role, name in step.outputs.items()}
-        with self.workspace.locked(self._output_locks(step), partial(self._note_wait, step)):
-            self._recover()
+        with self._holding(step):
             records = self.reassess(step).same_work
             back = any(restore(r, locations, self.workspace, self.plan.root) for r in records)
             return back and not self.reassess(step).causes

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from quantledger.gates.audit import Audit
 from quantledger.gates.lineage import Lineage
 from quantledger.ledger.store import Ledger
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.protocol import SELECTION_ROLE, Link, Step
 
@@ -16,12 +17,13 @@ def bind_to_choices(
     """Make each measurement of a selected model, or on its test text, read the recorded choice."""
 
     def subject(step: Step) -> str:
-        stage = step.name.partition("/")[0]
-        cut = steps.get(f"{stage}/windows")
-        return paths.get(cut.inputs["text"].source, stage) if cut else stage
+        cut = steps.get(f"{step.stage}/windows")
+        return paths.get(cut.inputs["text"].source, step.stage) if cut else step.stage
 
     picks = {
-        name: step.inputs["choice"].source for name, step in steps.items() if step.kind == "chosen"
+        name: step.inputs["choice"].source
+        for name, step in steps.items()
+        if step.kind == kinds.CHOSEN
     }
     measurements = [step for step in steps.values() if picks and step.sources(Relation.CANDIDATE)]
     choices: dict[str, set[str]] = defaultdict(set)
@@ -43,7 +45,7 @@ def bind_to_choices(
 def count_scorings(audit: Audit, ledger: Ledger) -> dict[str, int]:
     """For each text that a selected model is scored on."""
     tests = {
-        step.name.partition("/")[0]
+        step.stage
         for step in audit.protocol.steps
         if any(role.startswith(SELECTION_ROLE) for role in step.inputs)
     }
@@ -61,7 +63,7 @@ def _count(text: str, ledger: Ledger) -> int:
     for digest in digests:
         for entry in ledger.mentioning(digest, produced=False):
             record = entry.record
-            if record.kind in ("windows", "drop-overlap"):
+            if record.kind in kinds.MAKE_WINDOWS:
                 digests += [o.sha256 for o in record.outputs.values() if o.sha256 not in digests]
             elif record.outcome == "succeeded" and any(
                 read.relation == Relation.CANDIDATE for read in record.inputs.values()

@@ -7,10 +7,10 @@ from typing import Any
 
 from quantledger.errors import BadInput
 from quantledger.pipeline import hub
-from quantledger.pipeline.history import upbringing
 from quantledger.pipeline.locations import Location, describe
 from quantledger.pipeline.plan import Plan
 from quantledger.pipeline.resolve import resolve
+from quantledger.pipeline.upbringing import upbringing
 from quantledger.pipeline.workspace import Workspace
 from quantledger.schemas.plan import FileTable
 from quantledger.schemas.protocol import UNKNOWN

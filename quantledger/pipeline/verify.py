@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from quantledger.errors import BadInput, Refused
 from quantledger.formats.strict_json import digest_json, parse_json
 from quantledger.gates import consistency
+from quantledger.gates.audit import Audit
 from quantledger.ledger.keys import digest_of_members, hash_of, key_of, recipe_of
 from quantledger.pipeline.envelopes import Sealed, unseal
 from quantledger.pipeline.file_checks import Wanted, check_files
@@ -131,10 +132,8 @@ def _consistency(receipt: Receipt) -> list[Check]:
 
 def _content_faults(receipt: Receipt) -> Iterator[str]:
     predicate = receipt.predicate
-    expected = subjects(predicate.protocol, predicate.artifacts)
-    if [(s.name, s.digest.sha256) for s in receipt.subject] != [
-        (f.name, f.sha256) for f in expected
-    ]:
+    expected = [(file.name, file.sha256) for file in subjects(Audit.of_receipt(predicate))]
+    if [(subject.name, subject.digest.sha256) for subject in receipt.subject] != expected:
         yield "Its subjects are not its release files."
     for name, artifact in predicate.artifacts.items():
         if artifact.layout != "file" and digest_of_members(artifact.members) != artifact.sha256:

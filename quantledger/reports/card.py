@@ -7,7 +7,7 @@ import yaml
 from quantledger.gates.audit import Audit
 from quantledger.reports import markdown, overview, results
 from quantledger.reports.text import printable
-from quantledger.schemas.artifact import Artifact, Relation
+from quantledger.schemas.artifact import Relation
 from quantledger.schemas.metrics import CandidateFigures
 from quantledger.schemas.receipt import AuditPredicate
 
@@ -64,16 +64,11 @@ def model_index(predicate: AuditPredicate) -> str:
             evaluations.append(
                 {"task": task, "dataset": _dataset(audit, stage), "metrics": metrics}
             )
-    released = [audit.artifacts[name] for name in audit.protocol.release if name in audit.artifacts]
-    # The hub's own reader takes one model from a card, so each metric names its file instead.
-    index = [{"name": ", ".join(map(_file_name, released)), "results": evaluations}]
     if not evaluations:
         return ""
+    # The hub's own reader takes one model from a card, so each metric names its file instead.
+    index = [{"name": printable(", ".join(overview.release_names(audit))), "results": evaluations}]
     return yaml.safe_dump({"model-index": index}, sort_keys=False, width=1 << 30).rstrip("\n")
-
-
-def _file_name(artifact: Artifact) -> str:
-    return printable(artifact.path.rpartition("/")[2])
 
 
 def _metrics(found: CandidateFigures, about: str) -> list[dict[str, Any]]:
@@ -87,11 +82,7 @@ def _metrics(found: CandidateFigures, about: str) -> list[dict[str, Any]]:
 def _dataset(audit: Audit, stage: str) -> dict[str, str]:
     """The scored text, by its name in the plan and its digest."""
     producer = audit.lineage.producer
-    scores = [
-        producer[link.source]
-        for link in audit.steps[stage].inputs.values()
-        if link.source in producer
-    ]
+    scores = audit.lineage.makers(audit.steps[stage])
     windows = [name for step in scores for name in step.sources(Relation.WINDOWS)]
     texts = [producer[name].inputs.get("text") for name in windows if name in producer]
     name = next((link.source for link in texts if link), next(iter(windows), stage))

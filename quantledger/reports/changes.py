@@ -1,29 +1,18 @@
 """What differs between two receipts, and which differences lie behind each figure."""
 
-import json
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 from quantledger.gates.audit import Audit
 from quantledger.gates.freshness import flatten
-from quantledger.reports import exports, markdown, overview, results
+from quantledger.reports import exports, overview, results
 from quantledger.reports.readings import Reading, readings
-from quantledger.reports.text import Table
 from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.receipt import AuditPredicate
 
-TITLE = "Changes from receipt A to receipt B"
-_TOPICS = {
-    "input": "Inputs",
-    "config": "Config",
-    "environment": "Environment",
-    "output": "Outputs",
-    "gate": "Gates",
-}
-_NAMED = 4
 _OTHER_YARDSTICK = "other text or reference, so not comparable"
 
 
@@ -49,6 +38,13 @@ class Moved:
     behind: list[str]
     """The changes in and ahead of the stages that measured it."""
     labels: list[str]
+
+    @property
+    def relative(self) -> float | None:
+        before, after = (side.value if side else None for side in (self.before, self.after))
+        if not before or after is None or _OTHER_YARDSTICK in self.labels:
+            return None
+        return (after - before) / abs(before)
 
     @property
     def is_headline(self) -> bool:
@@ -79,7 +75,7 @@ def compare(a: AuditPredicate, b: AuditPredicate) -> Changes:
     moved = []
     for name, each in (new | old).items():
         was, now = old.get(name), new.get(name)
-        if _numbers(was) != _numbers(now):
+        if numbers_of(was) != numbers_of(now):
             subject = each.stage, each.model, each.baseline
             behind, comparable = explained(subject) if was and now else ([], True)
             labels = [label for side in (was, now) if side for label in side.labels]
@@ -93,7 +89,7 @@ def compare(a: AuditPredicate, b: AuditPredicate) -> Changes:
     return Changes({"A": a, "B": b}, caveats, changes, moved, len(new | old) - len(moved))
 
 
-def _numbers(reading: Reading | None) -> dict[str, float | None] | None:
+def numbers_of(reading: Reading | None) -> dict[str, float | None] | None:
     return exports.numbers(reading) if reading else None
 
 
@@ -171,97 +167,3 @@ def _yardstick(audit: Audit, stage: str, ahead: set[str]) -> frozenset[str]:
     return frozenset(
         audit.artifacts[name].sha256 for name in names if name and name in audit.artifacts
     )
-
-
-def tables(found: Changes) -> Iterator[tuple[str, Table]]:
-    sides = [[side, overview.outcome(p.verdicts), p.digest] for side, p in found.sides.items()]
-    yield "Receipts", Table(["Receipt", "Verdict", "Digest"], sides)
-    for topic, title in _TOPICS.items():
-        # One machine runs most stages, so a change to it is shown once.
-        rows = {
-            (
-                each.key if topic == "environment" else each.name,
-                _text(each.before),
-                _text(each.after),
-            ): None
-            for each in found.changes
-            if each.topic == topic
-        }
-        yield title, Table([topic.capitalize(), "A", "B"], [list(row) for row in rows])
-    figures = [
-        [
-            each.name + "".join(f" ({label})" for label in each.labels),
-            *(side.shown() if side else "-" for side in (each.before, each.after)),
-            "-" if (share := _relative(each)) is None else f"{share:+.1%}",
-            _few(each.behind),
-        ]
-        for each in found.moved
-        if each.is_headline
-    ]
-    yield "Figures", Table(["Figure", "A", "B", "Change", "What changed ahead of it"], figures)
-
-
-def scope(found: Changes) -> str:
-    hidden = sum(not each.is_headline for each in found.moved)
-    rest = f" The JSON and CSV formats hold the {hidden} that are not shown." if hidden else ""
-    return f"Figures that differ: {len(found.moved)}; the same: {found.unchanged}.{rest}"
-
-
-def _few(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more or "-"
-
-
-def _relative(moved: Moved) -> float | None:
-    before, after = (side.value if side else None for side in (moved.before, moved.after))
-    if not before or after is None or _OTHER_YARDSTICK in moved.labels:
-        return None
-    return (after - before) / abs(before)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value[:19] if value.startswith("sha256:") else value
-    return "-" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def render_markdown(found: Changes) -> str:
-    sections = [markdown.section(title, markdown.table(table)) for title, table in tables(found)]
-    opening = [markdown.MARK, f"# {TITLE}", markdown.notes(found.caveats)]
-    return markdown.join(*opening, *sections, scope(found)) + "\n"
-
-
-def render_json(found: Changes) -> str:
-    receipts = [
-        {"receipt": predicate.digest, "verdict": overview.outcome(predicate.verdicts)}
-        for predicate in found.sides.values()
-    ]
-    figures = [
-        {"name": each.name, "before": _numbers(each.before), "after": _numbers(each.after)}
-        | {"relative_change": _relative(each), "behind": each.behind, "labels": each.labels}
-        for each in found.moved
-    ]
-    return exports.as_json(
-        {
-            "receipts": receipts,
-            "caveats": [asdict(each) for each in found.caveats],
-            "changes": [asdict(each) for each in found.changes],
-            "figures": figures,
-            "unchanged_figures": found.unchanged,
-        }
-    )
-
-
-def render_csv(found: Changes) -> str:
-    blank: list[exports.Cell] = [None] * 3
-    rows: list[list[exports.Cell]] = [
-        ["verdict", *(overview.outcome(each.verdicts) for each in found.sides.values()), *blank],
-    ]
-    for caveat in found.caveats:
-        rows.append([caveat.kind, *blank, None, caveat.text])
-    for each in found.moved:
-        values = [side.value if side else None for side in (each.before, each.after)]
-        rows.append(
-            [each.name, *values, _relative(each), *map("; ".join, (each.behind, each.labels))]
-        )
-    return exports.as_csv(["A", "B", "relative change", "changed ahead of it", "labels"], rows)

@@ -30,13 +30,12 @@ def junit(suites: Suites) -> bytes:
                 suite, "testcase", name=printable(check.name), classname=printable(title)
             )
             details = [printable(detail) for detail in check.details]
+            text = "\n".join(details)
             if check.outcome == "passed":
-                ElementTree.SubElement(case, "system-out").text = "\n".join(details)
+                ElementTree.SubElement(case, "system-out").text = text
             else:
                 tag = "failure" if check.outcome == "failed" else "skipped"
-                ElementTree.SubElement(case, tag, message=" ".join(details)).text = "\n".join(
-                    details
-                )
+                ElementTree.SubElement(case, tag, message=" ".join(details)).text = text
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
     return document + b"\n"

@@ -8,13 +8,14 @@ from statistics import median
 from quantledger.gates.audit import Audit
 from quantledger.reports.results import fresh_metrics
 from quantledger.reports.text import Table
+from quantledger.schemas import kinds
 from quantledger.stages.healing.metrics import HealMetrics, SolvedTensor
 
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,4})\.(.+)", re.DOTALL)
 
 
 def runs(audit: Audit) -> Iterator[tuple[str, HealMetrics]]:
-    return fresh_metrics(audit, "heal-tensors", HealMetrics)
+    return fresh_metrics(audit, kinds.HEAL_TENSORS, HealMetrics)
 
 
 def gain(tensor: SolvedTensor) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from quantledger.gates.audit import Audit
-from quantledger.gates.evidence import IMPORTED
+from quantledger.gates.evidence import imported_labels
 from quantledger.reports.results import OVERLAPS, divergences, fresh_entries, left_out
 from quantledger.reports.text import Table, duration, size
 from quantledger.schemas import kinds
@@ -39,10 +39,7 @@ def caveats(audit: Audit, verdicts: Sequence[Verdict]) -> list[Caveat]:
     ]
     labels = [label for verdict in verdicts for label in verdict.labels]
     # Evidence that no gate judges has no label from a verdict.
-    entries = fresh_entries(audit).items()
-    labels += [
-        Label(subject=n, text=IMPORTED) for n, e in entries if e.record.kind == kinds.EVIDENCE
-    ]
+    labels += imported_labels(audit, [step.name for step in audit.fresh_steps_of(kinds.EVIDENCE)])
     for stage, measured in divergences(audit):
         labels += [Label(subject=stage, text=text) for text in left_out(measured)]
         overlapping = [model for model, windows in measured.overlapping.items() if windows]
@@ -60,6 +57,11 @@ def colophon(predicate: AuditPredicate) -> str:
 def checks_table(checks: Iterable[Check], heading: str) -> Table:
     rows = [[check.name, check.outcome, " ".join(check.details)] for check in checks]
     return Table([heading, "Verdict", "Why"], rows)
+
+
+def release_names(audit: Audit) -> list[str]:
+    """Of the files themselves, as a download would show them."""
+    return [artifact.path.rpartition("/")[2] for artifact in audit.released.values()]
 
 
 def input_names(audit: Audit) -> list[str]:

@@ -20,11 +20,11 @@ from quantledger.schemas.speed import Speeds, SweepMetrics
 
 _SOURCES = {
     kinds.EVIDENCE: IMPORTED,
-    "command": "printed by its command",
-    "function": "returned by its function",
-    "explain": "from generating on one prompt",
-    "timing": "from runs of an outside engine",
-    "teacher-audit": "counted in the teacher data",
+    kinds.COMMAND: "printed by its command",
+    kinds.FUNCTION: "returned by its function",
+    kinds.EXPLAIN: "from generating on one prompt",
+    kinds.TIMING: "from runs of an outside engine",
+    kinds.TEACHER_AUDIT: "counted in the teacher data",
 }
 """The kinds whose figures have no table of their own."""
 _HEADLINE = (

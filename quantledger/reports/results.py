@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from quantledger.gates.audit import Audit, Metrics, NoEvidence, typed
+from quantledger.gates.audit import Audit, Metrics, NoEvidence
 from quantledger.gates.disjoint import UNKNOWN_CALIBRATION
 from quantledger.gates.divergence import Divergence, divergence
 from quantledger.gates.divergence import model_of as model_of
@@ -24,17 +24,15 @@ def fresh_entries(audit: Audit) -> dict[str, Entry]:
 
 
 def fresh_metrics(audit: Audit, kind: str, model: type[Metrics]) -> Iterator[tuple[str, Metrics]]:
-    for name, entry in fresh_entries(audit).items():
-        if entry.record.kind == kind:
-            with suppress(NoEvidence):
-                yield name, typed(model, entry.record.metrics, name)
+    for step in audit.fresh_steps_of(kind):
+        with suppress(NoEvidence):
+            yield step.name, audit.fresh_metrics(step.name, model)
 
 
 def divergences(audit: Audit) -> Iterator[tuple[str, Divergence]]:
-    for name, entry in fresh_entries(audit).items():
-        if entry.record.kind == kinds.KLD_SUMMARY:
-            with suppress(NoEvidence):
-                yield name, divergence(audit, name)
+    for step in audit.fresh_steps_of(kinds.KLD_SUMMARY):
+        with suppress(NoEvidence):
+            yield step.name, divergence(audit, step.name)
 
 
 def sweeps(audit: Audit) -> Iterator[tuple[str, SweepMetrics]]:
@@ -44,9 +42,8 @@ def sweeps(audit: Audit) -> Iterator[tuple[str, SweepMetrics]]:
 def released(audit: Audit) -> list[str]:
     """The release files, and the models whose figures a fresh record carries over to them."""
     names = list(audit.protocol.release)
-    for step in reversed(audit.protocol.steps):
-        linked = step.kind == kinds.EQUIVALENT and not audit.causes[step.name]
-        if linked and set(step.sources(Relation.CANDIDATE)) & set(names):
+    for step in reversed(audit.fresh_steps_of(kinds.EQUIVALENT)):
+        if set(step.sources(Relation.CANDIDATE)) & set(names):
             names += step.sources(Relation.DATA)
     return names
 
@@ -165,10 +162,12 @@ def details_table(audit: Audit, found: KldMetrics) -> Table:
 
 
 def left_out(found: Divergence) -> list[str]:
-    dropped = f"Windows dropped because they overlap calibration data: {found.dropped}."
-    return [dropped] * bool(found.dropped) + [f"{found.no_windows_in()}."] * bool(
-        found.empty_domains
-    )
+    sentences = []
+    if found.dropped:
+        sentences.append(f"Windows dropped because they overlap calibration data: {found.dropped}.")
+    if found.empty_domains:
+        sentences.append(f"{found.no_windows_in()}.")
+    return sentences
 
 
 def scope(found: Divergence) -> str:
@@ -184,7 +183,7 @@ def scope(found: Divergence) -> str:
     if first.reference_perplexity is not None:
         sentences.append(f"The reference's perplexity is {figure(first.reference_perplexity)}.")
     if first.intervals:
-        return " ".join([*sentences, "Brackets hold 95% intervals, from resampling windows."])
-    return " ".join(
-        [*sentences, f"No intervals: {first.why_no_intervals or 'none were recorded'}."]
-    )
+        sentences.append("Brackets hold 95% intervals, from resampling windows.")
+    else:
+        sentences.append(f"No intervals: {first.why_no_intervals or 'none were recorded'}.")
+    return " ".join(sentences)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from quantledger.gates.audit import Audit
 from quantledger.reports import results
 from quantledger.reports.text import Table, figure, size
+from quantledger.schemas import kinds
 from quantledger.stages.choice import ChoiceMetrics
 
 
 def tables(audit: Audit) -> Iterator[tuple[str, Table]]:
-    for stage, found in results.fresh_metrics(audit, "choice", ChoiceMetrics):
+    for stage, found in results.fresh_metrics(audit, kinds.CHOICE, ChoiceMetrics):
         tool = audit.steps[stage].config.get("measured_by")
         divergence = "Mean KLD on the dev split" + (f", by {tool}" if tool else "")
         rows = [

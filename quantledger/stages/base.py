@@ -48,6 +48,9 @@ class Ancestry(Protocol):
     def calibration(self, name: str) -> list[str]:
         """The names of all known calibration data in the lineage of an artifact."""
 
+    def calibration_is_known(self, name: str, reference: str | None) -> bool:
+        """Whether that is all of it. The reference's own line need not say."""
+
 
 class Stage(Model):
     """A field annotated with a `Relation` names an artifact, or a list of them, to read.
@@ -88,6 +91,10 @@ class Stage(Model):
     def programs(self) -> list[Program]:
         """The outside programs that it runs, in the plan's folder."""
         return []
+
+    def libraries(self) -> dict[str, list[Path]]:
+        """Installed files that its result depends on, by what to call them. They enter the key."""
+        return {}
 
     def links(self) -> dict[str, Link]:
         """What it reads, by role."""

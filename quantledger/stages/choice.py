@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from quantledger.errors import Refused
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Sha256
 from quantledger.schemas.plan import Size
@@ -36,7 +37,7 @@ class ChoiceMetrics(Model):
 
 
 class Choice(Rule):
-    kind = "choice"
+    kind = kinds.CHOICE
     version = 1
     suffix = ".json"
     private = True

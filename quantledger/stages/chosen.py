@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from quantledger.errors import BadInput
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject
 from quantledger.stages.base import Job, Stage
@@ -12,7 +13,7 @@ from quantledger.stages.choice import ChoiceMetrics
 
 
 class Chosen(Stage):
-    kind = "chosen"
+    kind = kinds.CHOSEN
     version = 1
     suffix = ".gguf"
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject, Strings
 from quantledger.schemas.program import Argument, MetricSource, Program, VariableName
@@ -12,7 +13,7 @@ from quantledger.stages.outside.printed import read_figures
 
 
 class Command(Stage, coerce_numbers_to_str=True):
-    kind = "command"
+    kind = kinds.COMMAND
     version = 1
 
     argv: list[Argument] = Field(min_length=1)

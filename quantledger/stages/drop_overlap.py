@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from quantledger.errors import Refused
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Strings
 from quantledger.schemas.metrics import WindowsMetrics
@@ -11,7 +12,7 @@ from quantledger.stages.overlap import ScansCalibration
 
 
 class DropOverlap(ScansCalibration):
-    kind = "drop-overlap"
+    kind = kinds.DROP_OVERLAP
     version = 2
     suffix = ".windows"
 

@@ -11,6 +11,7 @@ from quantledger.formats.gguf_summary import CHAT_TEMPLATE_KEYS, tokenizer_diges
 from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Sha256, Strings
+from quantledger.schemas.listing import listed
 from quantledger.stages.base import Job, Stage
 from quantledger.stages.model_files import shard_digests, side_digests
 
@@ -48,10 +49,9 @@ class Equivalent(Stage):
 
         def require_none(what: str, names: list[str]) -> None:
             if names:
-                more = f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else ""
                 raise Refused(
                     f"{new.path} is not equivalent to {old.path}. "
-                    f"These {what} differ: {', '.join(names[:_NAMED])}{more}."
+                    f"These {what} differ: {listed(names, _NAMED)}."
                 )
 
         essential = (_ARCHITECTURE, f"{old.metadata.get(_ARCHITECTURE)}.", "tokenizer.")

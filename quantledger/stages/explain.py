@@ -8,6 +8,7 @@ from pydantic import Field
 
 from quantledger.errors import BadInput
 from quantledger.formats.vocabulary import require_same_vocabulary
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Model, Strings
 from quantledger.schemas.engine import EngineSettings
@@ -53,7 +54,7 @@ class Explanation(Model):
 
 
 class Explain(Stage):
-    kind = "explain"
+    kind = kinds.EXPLAIN
     version = 1
     suffix = ".json"
     private = True

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from quantledger.errors import BadInput, StageFailed
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject
 from quantledger.schemas.program import Program
@@ -16,7 +17,7 @@ from quantledger.stages.base import Job, Stage
 class Function(Stage):
     """Calls `name(**inputs, **arguments)`, with paths for inputs, and `output` if it `writes`."""
 
-    kind = "function"
+    kind = kinds.FUNCTION
     version = 1
 
     file: str

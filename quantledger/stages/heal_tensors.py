@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from quantledger.errors import BadInput
 from quantledger.formats.gguf_header import read_tensors
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Strings
 from quantledger.schemas.engine import EngineSettings
@@ -60,7 +61,7 @@ class HealOptions(Stage):
 
 
 class HealTensors(HealOptions):
-    kind = "heal-tensors"
+    kind = kinds.HEAL_TENSORS
     version = 2
     suffix = ".gguf"
     private = True

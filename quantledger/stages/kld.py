@@ -153,6 +153,11 @@ class Kld(CutsWindows, MayRunOutside):
             names=list(scores),
             scores=list(scores.values()),
             overlaps=list(overlaps),
+            unknown_calibration=[
+                model
+                for model in self.candidates
+                if overlaps and not ancestry.calibration_is_known(model, self.reference)
+            ],
             seed=self.seed,
             measured_by="llama-perplexity" if by_tool else None,
         )

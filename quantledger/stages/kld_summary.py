@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from quantledger.errors import Refused
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Strings
 from quantledger.schemas.metrics import CandidateFigures, KldMetrics, OverlapMetrics, WorstTokens
@@ -12,7 +13,7 @@ from quantledger.stages.base import Job, Stage
 
 
 class KldSummary(Stage):
-    kind = "kld-summary"
+    kind = kinds.KLD_SUMMARY
     version = 1
     suffix = ".json"
     private = True
@@ -21,6 +22,8 @@ class KldSummary(Stage):
     scores: Annotated[Strings, Relation.DATA, Field(min_length=1)]
     overlaps: Annotated[Strings, Relation.DATA] = []
     """Overlap steps on the same windows, which tell which windows are clean."""
+    unknown_calibration: Strings = []
+    """The models for which those steps cannot tell, and which get no `clean` figures."""
     seed: int = Field(0, ge=0)
     measured_by: Literal["llama-perplexity"] | None = None
     """If given, `scores` hold that tool's figures and nothing per token."""
@@ -36,6 +39,7 @@ class KldSummary(Stage):
             return self._collected(job)
 
         from quantledger.formats.scores import read_scores
+        from quantledger.gates.divergence import without_clean
         from quantledger.stages.measuring.summary import summarize
 
         descriptions, scores = {}, {}
@@ -59,7 +63,8 @@ class KldSummary(Stage):
         }
         worst = {name: description.worst for name, description in descriptions.items()}
         job.output.write_text(WorstTokens(candidates=worst).model_dump_json(), encoding="utf-8")
-        return summarize(scores, first.windows, overlapping if self.overlaps else None, self.seed)
+        found = summarize(scores, first.windows, overlapping if self.overlaps else None, self.seed)
+        return without_clean(found, self.unknown_calibration)
 
     def _collected(self, job: Job) -> KldMetrics:
         candidates = [

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.metrics import OverlapMetrics
 from quantledger.stages.base import Job
@@ -38,7 +39,7 @@ class ScansCalibration(MayTokenize):
 
 
 class Overlap(ScansCalibration):
-    kind = "overlap"
+    kind = kinds.OVERLAP
     version = 2
     suffix = ".json"
 

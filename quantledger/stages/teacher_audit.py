@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from quantledger.errors import BadInput, Refused
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation, RelativePath
 from quantledger.schemas.base import JsonObject
 from quantledger.schemas.evidence import (
@@ -42,7 +43,7 @@ class _Tally:
 
 
 class TeacherAudit(Stage):
-    kind = "teacher-audit"
+    kind = kinds.TEACHER_AUDIT
     version = 1
 
     shards: Annotated[str, Relation.DATA]

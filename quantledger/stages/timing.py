@@ -6,6 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import JsonObject
 from quantledger.schemas.outside import CommandEngineSpec
@@ -31,7 +32,7 @@ class TimesEngine(MayRunOutside):
 
 
 class Timing(TimesEngine):
-    kind = "timing"
+    kind = kinds.TIMING
     version = 1
     timed = True
 

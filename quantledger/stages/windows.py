@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.metrics import WindowsMetrics
 from quantledger.stages.base import Job
@@ -9,7 +10,7 @@ from quantledger.stages.measuring.settings import CutsWindows, MayTokenize
 
 
 class Windows(CutsWindows, MayTokenize):
-    kind = "windows"
+    kind = kinds.WINDOWS
     version = 2
     suffix = ".windows"
     private = True

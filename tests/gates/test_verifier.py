@@ -85,6 +85,13 @@ def test_a_receipt_that_releases_nothing_attests_the_plan(sim, path):
     assert [subject["name"] for subject in statement(path)["subject"]] == ["plan"]
 
 
+def test_a_file_that_is_released_under_two_names_is_one_subject(sim, path):
+    sim.file("alias", "q4", path="q4")
+    sim.release = ["q4", "alias"]
+    assert verify(sim.receipt(path), Demands()).passed
+    assert [subject["name"] for subject in statement(path)["subject"]] == ["q4"]
+
+
 def test_a_careless_edit(sim, path):
     rewrite(sim.receipt(path), lambda s: s["predicate"].update(tool="other"), reseal=False)
     reason = "It was edited: its content does not match its own digest."

@@ -95,6 +95,10 @@ def test_unknown_calibration_is_never_clean(leaked):
     names = [name for name, each in figures(leaked).items() if each["metric"].startswith("clean.")]
     assert "all.leaky-vs-plain.clean.mean_kld.ratio" in names
     assert [name for name in names if "vague" in name] == []
+    recorded = metrics(leaked, "all")
+    assert [each["name"] for each in recorded["candidates"] if not each["clean"]] == ["vague"]
+    for pair in recorded["pairs"]:
+        assert bool(pair["clean"]) == ("vague" not in (pair["candidate"], pair["baseline"]))
     outcome, reasons = verdict(leaked, "vague")
     assert (outcome, "calibration is unknown" in reasons) == ("failed", True)
 

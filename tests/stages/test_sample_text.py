@@ -6,11 +6,14 @@ import pytest
 
 from quantledger.errors import BadInput, StageFailed
 from quantledger.formats.text import read_documents
+from quantledger.ledger.cache import Cache
+from quantledger.pipeline.machine import Machine
 from quantledger.runners.engine import Model, Tokenizer
 from quantledger.runners.engine.sampling import Sampler
 from quantledger.schemas.engine import EngineSettings
 from quantledger.stages.demo_text import DemoText
 from quantledger.stages.sample_text import SampleText
+from quantledger.stages.texts import library
 from quantledger.stages.texts.composing import compose
 from quantledger.stages.texts.library import code_passages, manual_passages
 from quantledger.stages.texts.prompts import DOMAINS, prompts
@@ -134,3 +137,16 @@ def test_a_source_that_cannot_fill_its_share_is_bad_input(tiny, endless):
     passages = cycle([passage]) if endless else iter([passage])
     with pytest.raises(BadInput, match="not 500 tokens of made-up text"):
         compose("made-up", passages, 500, tokenizer, [tokenizer.encode(passage)] * endless)
+
+
+@pytest.mark.parametrize("changed", ["argparse.py", "pydoc_data/topics.py"])
+def test_the_demos_text_is_other_work_under_another_python(tmp_path, monkeypatch, changed):
+    (tmp_path / "pydoc_data").mkdir()
+    for name in ("argparse.py", "pydoc_data/topics.py"):
+        (tmp_path / name).write_text("# a line\n" * 2000)
+    monkeypatch.setattr(library, "_library", lambda: tmp_path)
+    machine, stage = Machine(tmp_path, Cache(None)), DemoText(model="m")
+    before = machine.identity(stage)
+    assert machine.identity(stage) == before
+    (tmp_path / changed).write_text("# another line\n" * 2000)
+    assert machine.identity(stage) != before

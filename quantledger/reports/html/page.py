@@ -13,6 +13,7 @@ from quantledger.gates.audit import Audit
 from quantledger.gates.freshness import flatten
 from quantledger.reports import (
     changes,
+    changes_report,
     healing,
     markdown,
     overview,
@@ -28,9 +29,11 @@ from quantledger.reports.html.speed_plots import sweep_plots
 from quantledger.reports.html.stage_plots import healing_plots, memory_plots
 from quantledger.reports.text import Table, duration, figure, printable, size
 from quantledger.schemas.gates import Check
+from quantledger.schemas.listing import listed
 from quantledger.schemas.metrics import Interval
 from quantledger.schemas.receipt import AuditPredicate
 
+_FILES_IN_TITLE = 3
 _MODELS_WITH_TILES = 2
 
 
@@ -54,9 +57,6 @@ class Tile:
 
 def render(predicate: AuditPredicate) -> str:
     audit = Audit.of_receipt(predicate)
-    released = [audit.artifacts[name] for name in audit.protocol.release if name in audit.artifacts]
-    names = [artifact.path.rpartition("/")[2] for artifact in released]
-    more = f" and {len(names) - 2} more" if len(names) > 3 else ""
     inputs = overview.input_names(audit)
     ancestors = {name for each in audit.protocol.release for name in audit.lineage.line(each)}
     origins = [audit.artifacts[name].source for name in inputs if name in ancestors]
@@ -66,7 +66,7 @@ def render(predicate: AuditPredicate) -> str:
             numbers[each.stage].append((each.name.removeprefix(f"{each.stage}."), each.shown()))
     return _template(
         "report.html",
-        title=", ".join(names[:2] if more else names) + more or "Audit",
+        title=listed(overview.release_names(audit), _FILES_IN_TITLE) or "Audit",
         origins=[each.removeprefix("hf://").partition("@")[0] for each in origins if each],
         audit=audit,
         outcome=overview.outcome(predicate.verdicts),
@@ -90,10 +90,10 @@ def render(predicate: AuditPredicate) -> str:
 def render_changes(found: changes.Changes) -> str:
     return _template(
         "changes.html",
-        title=changes.TITLE,
+        title=changes_report.TITLE,
         caveats=found.caveats,
-        tables=list(changes.tables(found)),
-        colophon=changes.scope(found),
+        tables=list(changes_report.tables(found)),
+        colophon=changes_report.scope(found),
     )
 
 

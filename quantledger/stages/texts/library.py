@@ -11,22 +11,24 @@ import zlib
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from pathlib import Path
-from pydoc_data.topics import topics
 
 PASSAGE_CHARACTERS = 900
 _SMALLEST_MODULE = 10_000
 
 
+def source_files() -> list[Path]:
+    """All that the passages come from. They differ between versions of Python."""
+    return [*_modules(), *_library().glob("pydoc_data/topics.py")]
+
+
 def code_passages(side: int, rng: random.Random) -> Iterator[str]:
-    modules = {
-        path.stem: _paragraphs(path.read_text("utf-8"))
-        for path in Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")
-        if path.stem in sys.stdlib_module_names and path.stat().st_size >= _SMALLEST_MODULE
-    }
+    modules = {path.stem: _paragraphs(path.read_text("utf-8")) for path in _modules()}
     return _passages(modules, side, rng)
 
 
 def manual_passages(side: int, rng: random.Random) -> Iterator[str]:
+    from pydoc_data.topics import topics
+
     # Long topics repeat the short ones. A paragraph stays with the shortest topic that has it.
     owners: dict[str, str] = {}
     for name in sorted(topics, key=lambda name: (len(topics[name]), name)):
@@ -36,6 +38,18 @@ def manual_passages(side: int, rng: random.Random) -> Iterator[str]:
     for paragraph, name in owners.items():
         documents.setdefault(name, []).append(paragraph)
     return _passages(documents, side, rng)
+
+
+def _library() -> Path:
+    return Path(sysconfig.get_path("stdlib"))
+
+
+def _modules() -> list[Path]:
+    return [
+        path
+        for path in _library().glob("[a-z]*.py")
+        if path.stem in sys.stdlib_module_names and path.stat().st_size >= _SMALLEST_MODULE
+    ]
 
 
 def _paragraphs(text: str) -> list[str]:

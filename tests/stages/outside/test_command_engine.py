@@ -8,9 +8,9 @@ from quantledger.errors import BadInput, StageFailed
 from quantledger.formats.gguf_header import read_header
 from quantledger.formats.gguf_metadata import encode_value
 from quantledger.formats.windows import WindowSet
-from quantledger.pipeline.plan import validated
 from quantledger.runners.engine import Model, Tokenizer
 from quantledger.schemas.engine import EngineSettings
+from quantledger.schemas.explain import validated
 from quantledger.schemas.metrics import WorstTokens
 from quantledger.stages.kld import Kld
 from quantledger.stages.measuring import forward
