@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from quantledger.errors import StageFailed
 from quantledger.formats.gguf_header import DEFAULT_ALIGNMENT, TensorInfo, read_header
 from quantledger.formats.gguf_layout import Described, lay_out
-from quantledger.formats.hashed_file import Part, write_parts
+from quantledger.formats.hashed_file import Part, create, write_parts
 from quantledger.formats.spans import Span, chunks, digest_pair, write_at
 
 
@@ -60,9 +60,8 @@ def write_proven_copy(
     digest of its source.
     """
     layout = lay_out(metadata, tensors, alignment)
-    with path.open("wb") as file:
-        file.write(layout.header)
-        file.truncate(layout.size)
+    create(path, layout.size)
+    write_at(path, 0, [layout.header])
     header = read_header(path)
     if (header.metadata.encoded, _table(header.tensors.values())) != (metadata, _table(tensors)):
         raise StageFailed(f"{path} was not written correctly: its header differs")

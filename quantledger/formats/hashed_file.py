@@ -5,6 +5,7 @@ The digest is of what is read back from the file, never of what was meant to be 
 
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,10 +23,19 @@ class Part(NamedTuple):
     """Once this part and all before it are written, the file is final up to here."""
 
 
+def create(path: Path, size: int) -> None:
+    """A file of zeros."""
+    with path.open("wb") as file:
+        file.truncate(size)
+        if sys.platform == "linux" and size:
+            # Reserved blocks are quicker to fill, and a full disk shows before any work is done.
+            os.posix_fallocate(file.fileno(), 0, size)
+
+
 def write_parts(
     path: Path, parts: Sequence[Part], threads: int, progress: Callable[[int], None]
 ) -> str:
-    """Fill an existing file, and return its sha256. `progress` is told how far it is hashed."""
+    """Fill a created file, and return its sha256. `progress` is told how far it is hashed."""
     digest, turn = hashlib.sha256(), threading.Lock()
     written: set[int] = set()
     next_part = position = 0

@@ -10,15 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Base64Bytes, Field, NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import Base64Bytes, FailFast, Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from quantledger.errors import BadInput, Refused
 from quantledger.formats.gguf_copy import Excerpt, write_proven_copy
 from quantledger.formats.gguf_diff import TensorDiff
 from quantledger.formats.gguf_header import MAX_ALIGNMENT, Header, mapped, read_header
 from quantledger.formats.gguf_metadata import encode_value
-from quantledger.formats.hashed_file import Part, write_parts
+from quantledger.formats.hashed_file import Part, create, write_parts
 from quantledger.formats.spans import Span, chunks, write_at
+from quantledger.formats.strict_json import parse_json
 from quantledger.schemas.base import Sha256
 
 VERSION = 1
@@ -35,8 +36,8 @@ Piece = (
     | tuple[Literal["zeros"], Annotated[int, Field(ge=0, le=MAX_ALIGNMENT)]]
     | tuple[Literal["bytes"], Base64Bytes]
 )
-_RECIPE = TypeAdapter(list[list[Piece]])
-_DIGESTS = TypeAdapter(Annotated[list[Sha256], Field(min_length=1)])
+_RECIPE = TypeAdapter(Annotated[list[Annotated[list[Piece], FailFast()]], FailFast()])
+_DIGESTS = TypeAdapter(Annotated[list[Sha256], Field(min_length=1), FailFast()])
 Progress = Callable[[float, float], None]
 Source = Span | bytes | int
 """A piece that is ready to be written. A number is a count of zeros."""
@@ -100,8 +101,7 @@ def _join(path: Path, sources: list[Source], threads: int, report: Callable[[int
         if not isinstance(source, int):
             content = chunks([source]) if isinstance(source, Span) else [source]
             parts.append(Part(partial(write_at, path, start, content), end))
-    with path.open("wb") as file:
-        file.truncate(end)
+    create(path, end)
     return write_parts(path, parts, threads, report)
 
 
@@ -120,12 +120,22 @@ def read_patch(path: Path) -> Patch:
         base, result = (
             _DIGESTS.validate_python(metadata.get(key)) for key in (BASE_KEY, RESULT_KEY)
         )
-        recipe = _RECIPE.validate_json(metadata.get(RECIPE_KEY, ""))
+        text = str(metadata.get(RECIPE_KEY))
+        recipe = _RECIPE.validate_python(parse_json(text, f"The recipe in {path}"))
     except ValidationError:
         raise damaged from None
     if len(recipe) != len(result):
         raise damaged
+    loose = (piece[1] for pieces in recipe for piece in pieces if len(piece) == 2)
+    _require_few_loose_bytes(sum(map(_size, loose)), f"The result of {path}")
     return Patch(header, base, result, recipe)
+
+
+def _require_few_loose_bytes(count: int, name: str) -> None:
+    if count > MAX_LOOSE_BYTES:
+        raise BadInput(
+            f"{name} has more than the limit of {MAX_LOOSE_BYTES >> 20} MiB outside its tensors"
+        )
 
 
 def write_patch(
@@ -142,11 +152,7 @@ def write_patch(
     pieces: dict[str, Piece] = {each.name: ("tensor", each.name, each.size) for each in stored}
     for old in (pair.old for pair in diff.identical):
         pieces[old.name] = ("base", numbers[old.path], old.offset, old.size)
-    if sum(map(_loose_bytes, result)) > MAX_LOOSE_BYTES:
-        raise BadInput(
-            f"{result[0].path} has more than the limit of {MAX_LOOSE_BYTES >> 20} MiB "
-            "outside its tensors"
-        )
+    _require_few_loose_bytes(sum(map(_loose_bytes, result)), str(result[0].path))
     recipe = [list(_pieces(shard, base[0], pieces)) for shard in result]
     metadata = {
         "general.type": encode_value("patch"),

@@ -124,6 +124,7 @@ def test_version_1_still_applies(tmp_path):
         ({"piece": ["tensor", "t", 4]}, BadInput, "bytes that do not exist"),
         ({"piece": ["base", 1, 0, 1]}, BadInput, "bytes that do not exist"),
         ({"piece": ["base", 0, 30, 3]}, BadInput, "bytes that do not exist"),
+        ({"piece": ["bytes", "not base64!"]}, BadInput, "recipe cannot be read"),
         ({"piece": ["zeros", 1 << 40]}, BadInput, "recipe cannot be read"),
     ],
 )
