@@ -18,6 +18,9 @@ from quantledger.schemas.explain import validated
 from quantledger.schemas.lock import Arm
 from quantledger.schemas.plan import PlanFile
 
+ARM_KEY = "arm"
+"""Holds its name in the config of its own steps, so no record of the original stands for them."""
+
 
 class _Extends(Model):
     plan: str
@@ -63,8 +66,7 @@ def extend(
         raise BadInput(f"out: an arm needs a folder of its own, and {out} is {extends.plan}'s.")
 
     arm = Arm(original=extends.plan, changes=changes, lock=original.protocol.lock, reused=baseline)
-    # With its name in their keys, no record of the original's can stand in for its own steps.
-    mark = {"arm": path.stem}
+    mark = {ARM_KEY: path.stem}
     steps = [
         step
         if step.name in baseline

@@ -13,6 +13,7 @@ from quantledger.formats import files
 from quantledger.gates.audit import Audit
 from quantledger.ledger.redact import SECRET_MARK
 from quantledger.pipeline import hub
+from quantledger.pipeline.arms import ARM_KEY
 from quantledger.pipeline.file_checks import Wanted, folder_digests
 from quantledger.pipeline.locations import LITTER, Location
 from quantledger.pipeline.plan import Plan
@@ -35,7 +36,8 @@ def recorded_stages(audit: Audit) -> dict[str, Stage]:
         for role in step.outputs:
             if role.startswith(("/", "~")) or ".." in PurePosixPath(role).parts:
                 raise BadInput(f'"{step.name}" writes {role}, which lies outside its folder.')
-        stage = validated(find_kind(step.kind), _at_home(step.config) | step.names, step.name)
+        config = {key: _at_home(value) for key, value in step.config.items() if key != ARM_KEY}
+        stage = validated(find_kind(step.kind), config | step.names, step.name)
         for argument in [word for program in stage.programs() for word in program.argv]:
             if argument.startswith("../"):
                 raise BadInput(f'"{step.name}" is given {argument}, which lies outside its folder.')
@@ -87,7 +89,8 @@ def stage_again(audit: Audit, stages: Mapping[str, Stage], source: Path, clean: 
             _bring(artifact, source, clean, copy)
             inputs[name] = location
     steps = [_as_today(step, stages[step.name]) for step in audit.protocol.steps]
-    protocol = audit.protocol.model_copy(update={"steps": steps})
+    # A lock pins the machine too, and running on another is the point.
+    protocol = audit.protocol.model_copy(update={"steps": steps, "lock": None, "arm": None})
     return Plan(clean, protocol, stages, stages, inputs, downloads, outputs, {}, Limits(), clean)
 
 

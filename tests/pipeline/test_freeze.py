@@ -196,6 +196,13 @@ def test_an_arm_refuses_a_command_that_would_write_to_the_originals_folder(proje
     assert "must take that path as an argument" in project("run", "arm.toml", status=2).err
 
 
+def test_a_frozen_plan_and_its_arm_can_be_reproduced(arms):
+    arms("run")
+    arms("run", "arm.toml")
+    for receipt in ("out/audit.receipt.json", "out-arm/arm.receipt.json"):
+        assert arms("reproduce", receipt, "--yes", "--json").json["reproduced"]
+
+
 def test_renaming_a_stage_does_not_hide_that_results_were_seen(arms):
     arms("run")
     arms.plan(ORIGINAL.replace("stages.", "stages.new-").replace(">> runs", ">>runs"))
