@@ -1,6 +1,7 @@
 """Whole files: reads up to a limit, and writes that leave the old file or the new, never a part."""
 
 import errno
+import io
 import os
 import secrets
 import shutil
@@ -25,6 +26,13 @@ def read_whole(path: Path, limit: int, kind: str) -> bytes:
             if len(data := file.read(size + 1)) <= limit:
                 return data
     raise too_large(str(path), limit, kind)
+
+
+def read_text(path: Path, limit: int, kind: str) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_whole(path, limit, kind)), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text.") from None
 
 
 def too_large(name: str, limit: int, kind: str) -> BadInput:

@@ -5,6 +5,7 @@ other. A tensor of an unknown type is taken to reach to the next tensor, or to t
 """
 
 import mmap
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from quantledger.errors import BadInput
 from quantledger.formats.ggml_types import Q2_0, TYPES, tensor_size
 from quantledger.formats.gguf_metadata import (
+    MAX_HEADER_BYTES,
     Cursor,
     Metadata,
     read_metadata,
@@ -73,11 +75,12 @@ def aligned(size: int, alignment: int) -> int:
 
 
 @contextmanager
-def mapped(path: Path) -> Iterator[mmap.mmap]:
-    """A read-only map of a file; BadInput if it is missing, unreadable or empty."""
+def mapped(path: Path, most: int = 0) -> Iterator[mmap.mmap]:
+    """A read-only map of a file, or of its start; BadInput if it is unreadable or empty."""
     try:
         with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            length = min(most, os.fstat(file.fileno()).st_size)
+            data = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}") from None
     except ValueError:
@@ -87,12 +90,12 @@ def mapped(path: Path) -> Iterator[mmap.mmap]:
 
 
 def is_gguf(path: Path) -> bool:
-    with mapped(path) as data:
-        return data[:4] == MAGIC
+    with mapped(path, len(MAGIC)) as data:
+        return data[:] == MAGIC
 
 
 def read_header(path: Path) -> Header:
-    with mapped(path) as data:
+    with mapped(path, MAX_HEADER_BYTES) as data:
         if data[:4] != MAGIC:
             raise BadInput(f"{path} is not a GGUF file")
         try:
@@ -127,7 +130,7 @@ def _parse(path: Path, cursor: Cursor) -> Header:
         entries[name] = _Entry(offset, name, tuple(shape), type_id)
 
     start = aligned(cursor.position, alignment)
-    sizes = _sizes(path, list(entries.values()), len(cursor.data) - start, alignment)
+    sizes = _sizes(path, list(entries.values()), path.stat().st_size - start, alignment)
     tensors = {
         name: TensorInfo(name, shape, type_id, path, start + offset, sizes[name])
         for offset, name, shape, type_id in entries.values()

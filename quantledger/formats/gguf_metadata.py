@@ -37,10 +37,10 @@ class Cursor:
         """Move on, and return where the skipped bytes start."""
         start = self.position
         self.position += size
-        if self.position > len(self.data):
-            raise EOFError
         if self.position > MAX_HEADER_BYTES:
             raise ValueError(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        if self.position > len(self.data):
+            raise EOFError
         return start
 
     def unpack(self, fields: str) -> tuple[Any, ...]:
@@ -83,7 +83,7 @@ class Cursor:
             for _ in range(count):
                 position += 8 + length_at(data, position)[0]
         except (struct.error, OverflowError):
-            raise EOFError from None
+            position += 8  # the length that could not be read
         self.skip(position - self.position)
 
     def values(self, value_type: int, count: int) -> list[Any]:

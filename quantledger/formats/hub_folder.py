@@ -13,7 +13,7 @@ from quantledger.formats.ggml_types import BF16, F16, F32, tensor_size
 from quantledger.formats.gguf_header import TensorInfo, mapped
 from quantledger.formats.strict_json import MAX_BYTES, parse_within_limits
 from quantledger.schemas.base import ByName
-from quantledger.schemas.explain import validated
+from quantledger.schemas.explain import validated_file
 
 MAX_DIMENSIONS = 8
 _FLOAT_TYPES = {"BF16": BF16, "F16": F16, "F32": F32}
@@ -65,17 +65,11 @@ class HubFolder:
             raise BadInput(f"{self.path} has no {name}")
         return self.path / name
 
-    def read(self, name: str, limit: int, kind: str) -> bytes:
-        """The whole of a file that is not weights."""
-        if data := read_whole(self.file(name), limit, kind):
-            return data
-        raise BadInput(f"{self.file(name)} is empty")
-
     def json(self, name: str) -> dict[str, Any]:
-        return _json_object(self.file(name), self.read(name, MAX_BYTES, "JSON"))
+        return _json_object(self.file(name), read_whole(self.file(name), MAX_BYTES, "JSON"))
 
     def parse(self, name: str, model: type[Parsed]) -> Parsed:
-        return validated(model, self.json(name), str(self.file(name)))
+        return validated_file(model, self.json(name), self.file(name))
 
     def tensors(self) -> dict[str, TensorInfo]:
         """Shapes are in ggml's order, as for any TensorInfo."""
@@ -98,8 +92,8 @@ class HubFolder:
 
 def _read_safetensors(path: Path) -> dict[str, TensorInfo]:
     # The safetensors package gives no offsets, and reads BF16 only into PyTorch or JAX.
-    with mapped(path) as data:
-        start, file_size = 8 + int.from_bytes(data[:8], "little"), len(data)
+    with mapped(path, MAX_BYTES) as data:
+        start, file_size = 8 + int.from_bytes(data[:8], "little"), path.stat().st_size
         if data[8:9] != b"{":
             raise BadInput(f"{path} is not a safetensors file; was it cloned without Git LFS?")
         if start > MAX_BYTES:
@@ -109,7 +103,7 @@ def _read_safetensors(path: Path) -> dict[str, TensorInfo]:
         table = _json_object(path, data[8:start])
     table.pop("__metadata__", None)
     tensors = {}
-    for name, stored in validated(_Table, table, str(path)).root.items():
+    for name, stored in validated_file(_Table, table, path).root.items():
         if stored.dtype not in _FLOAT_TYPES:
             raise Unsupported(f"{path}: {name!r} is {stored.dtype}, not BF16, F16 or F32")
         type_id, shape = _FLOAT_TYPES[stored.dtype], tuple(reversed(stored.shape))

@@ -38,6 +38,8 @@ def parse_within_limits(data: bytes | str, name: str, **hooks: Any) -> Any:
     """Without hooks, this is for files that Python wrote for itself, and that may hold Infinity."""
     if len(data) > MAX_BYTES:
         raise too_large(name, MAX_BYTES, "JSON")
+    if not data:
+        raise BadInput(f"{name} is empty.")
     require_few_values(data, VALUE_MARKS, MAX_VALUES, name)
     try:
         value = json.loads(data, **hooks)

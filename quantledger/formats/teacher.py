@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from quantledger.errors import BadInput
 from quantledger.formats.strict_json import read_json
 from quantledger.schemas.artifact import RelativePath
-from quantledger.schemas.base import ByName, Many, Sha256
+from quantledger.schemas.base import ByName, Many, Sha256, bare_digest
 from quantledger.schemas.explain import explain
 
 TOP, RESIDUAL = "top_lp", "resid"
@@ -21,13 +21,9 @@ _VALUES_AT_ONCE = 1 << 20
 _DENIALS = ("", "false", "no", "0", "none", "null")
 
 
-def _bare_digest(value: object) -> object:
-    return value.strip().lower().removeprefix("sha256:") if isinstance(value, str) else value
-
-
 class Shard(BaseModel):
     file: RelativePath = Field(validation_alias=AliasChoices("file", "path"))
-    sha256: Annotated[Sha256, BeforeValidator(_bare_digest)]
+    sha256: Annotated[Sha256, BeforeValidator(bare_digest)]
 
 
 def _files(split: object) -> object:

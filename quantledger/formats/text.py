@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Annotated, TextIO
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, StringConstraints, ValidationError
 
 from quantledger.errors import BadInput
 from quantledger.formats.parse_limits import require_few_values
@@ -30,7 +30,7 @@ _JSON_RECORDS = re.compile(r'\[\s*\{\s*"|\{\s*(?=").*"(?:text|messages)"\s*:\s*[
 
 
 class Message(BaseModel):
-    role: str
+    role: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
     content: str
 
 

@@ -25,9 +25,11 @@ MAX_ENTRIES = 200_000
 _BLOCK_BYTES = 1 << 20
 _SMALL_FILE_BYTES = 1 << 21
 _BLOCKS_AHEAD = 2
-_SEPARATORS = r"\s,;\[\](){}"
-_WORD = re.compile(f"[^{_SEPARATORS}]+".encode())
-_ONLY_IDS = re.compile(f"[0-9{_SEPARATORS}]*", re.ASCII)
+_WORD = re.compile(rb"[^\s,;\[\](){}]+")
+_IN_A_WORD = b'0123456789.eE+"'
+# Not 3.000, which may be three thousand, nor 1.2E+05, which may have been rounded.
+_QUOTED_OR_POINTED = re.compile(rb'"(\d+)"|(\d+)\.0')
+_SCIENTIFIC = re.compile(rb"(\d)\.(\d+)[eE]\+?0?(\d)")
 
 
 class ManifestEntry(BaseModel, coerce_numbers_to_str=True):
@@ -59,8 +61,9 @@ def read_manifest(folder: Path) -> list[ManifestEntry]:
 
 
 def looks_like_ids(text: str) -> bool:
-    start = text[:4096]
-    return bool(_ONLY_IDS.fullmatch(start)) and len(_WORD.findall(start.encode())) >= 32
+    words = _WORD.findall(text[:4096].encode())
+    # The last word may be cut short.
+    return len(words) >= 32 and None not in map(_number, words[:-1])
 
 
 def read_ids(path: Path) -> Iterator[Tokens]:
@@ -95,8 +98,21 @@ def _scanned(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, Tokens | None]]:
             yield ahead.popleft().result()
 
 
+def _number(word: bytes) -> int | None:
+    """Also as a spreadsheet, pandas or numpy.savetxt writes it. Exact as far as ids go."""
+    if word.isdigit():
+        return int(word.lstrip(b"0")[:11] or 0)
+    if found := _QUOTED_OR_POINTED.fullmatch(word):
+        return _number(found[1] or found[2])
+    if found := _SCIENTIFIC.fullmatch(word):
+        places = int(found[3])
+        if len(found[2].rstrip(b"0")) <= places <= len(found[2]):
+            return int(found[1] + found[2][:places])
+    return None
+
+
 def _id(word: bytes, number: int, path: Path) -> int:
-    if word.isdigit() and (value := int(word.lstrip(b"0")[:11] or 0)) < 2**31:
+    if (value := _number(word)) is not None and value < 2**31:
         return value
     if b"\0" in word:
         raise BadInput(f"{path} is not UTF-8 text: it is binary, or was saved as UTF-16.")
@@ -113,11 +129,13 @@ def _whole_numbers(path: Path) -> Iterator[bytes]:
             carried = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
             while len(carried) < _BLOCK_BYTES and (block := file.read(_BLOCK_BYTES)):
                 block = carried + block
-                whole = block.rstrip(b"0123456789")
+                whole = block.rstrip(_IN_A_WORD)
                 carried = block[len(whole) :]
                 yield whole
             if len(carried) >= _BLOCK_BYTES:
-                raise BadInput(f"{path} holds a run of digits too long to be a token id")
+                raise BadInput(
+                    f"{path} holds a number longer than the limit of {_BLOCK_BYTES >> 20} MiB"
+                )
             yield carried + b" "
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}") from error

@@ -2,11 +2,12 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from quantledger.errors import BadInput
-from quantledger.formats.files import read_whole
+from quantledger.formats.files import read_text
 from quantledger.formats.parse_limits import require_few_values, require_shallow, too_deep
 
 MAX_BYTES = 4 << 20
@@ -19,10 +20,7 @@ _DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_DEPTH}}}")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return parse_toml(read_whole(path, MAX_BYTES, "a plan").decode("utf-8-sig"), str(path))
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not UTF-8 text, which TOML requires.") from None
+    return parse_toml(read_text(path, MAX_BYTES, "a plan"), str(path))
 
 
 def parse_toml(text: str, name: str) -> dict[str, Any]:
@@ -34,6 +32,13 @@ def parse_toml(text: str, name: str) -> dict[str, Any]:
     except RecursionError:
         raise too_deep(name, MAX_DEPTH) from None
     except ValueError as error:
-        raise BadInput(f"{name} is not valid TOML: {error}.") from None
+        raise BadInput(f"{name} is not valid TOML: {error}.{_look_alike(text, error)}") from None
     require_shallow(document, MAX_DEPTH, name)
     return document
+
+
+def _look_alike(text: str, error: ValueError) -> str:
+    """Text from a web page has spaces and quotes that look right and are not."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f" That is a {unicodedata.name(found, ascii(found))}."

@@ -42,5 +42,5 @@ def _with_vocabulary(model: Path) -> Metadata:
     if TOKENS_KEY not in metadata:
         raise BadInput(f"{model} has no vocabulary: it is not a model, or not its first shard")
     if (stored := value_type_name(metadata.encoded[TOKENS_KEY])) != "array of string":
-        raise BadInput(f"{model}: its {TOKENS_KEY} has the type {stored}, not array of string")
+        raise BadInput(f"{model} has a vocabulary of the type {stored}, not array of string")
     return metadata

@@ -7,7 +7,7 @@ from quantledger.errors import BadInput
 from quantledger.formats.strict_json import read_json
 from quantledger.pipeline.plan import Plan, read_plan_file
 from quantledger.pipeline.resolve import resolve
-from quantledger.schemas.explain import validated
+from quantledger.schemas.explain import validated_file
 from quantledger.schemas.lock import Lock
 
 
@@ -32,9 +32,14 @@ def load_plan(path: Path, *, standalone: bool = False) -> Plan:
                 raise BadInput(f'out: the receipt would be written into the input "{name}".')
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
+    except UnicodeEncodeError as error:
+        raise BadInput(
+            f"{path} names a file that this locale's encoding, {error.encoding}, cannot spell."
+            " Set PYTHONUTF8=1."
+        ) from None
     lock = None
     if lock_path(path).exists():
-        lock = validated(Lock, read_json(lock_path(path)), str(lock_path(path)))
+        lock = validated_file(Lock, read_json(lock_path(path)), lock_path(path))
     protocol = plan.protocol.model_copy(update={"lock": lock})
     return replace(plan, path=plan.root / path.name, protocol=protocol)
 

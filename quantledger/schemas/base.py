@@ -14,6 +14,11 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def bare_digest(value: object) -> object:
+    """As other tools write one: in capitals, or after `sha256:`."""
+    return value.strip().lower().removeprefix("sha256:") if isinstance(value, str) else value
+
+
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Strings = Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=list[str] | str)]
 """A list that may be typed as one bare string."""

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -20,11 +21,19 @@ def validated(model: type[Table], value: object, within: str = "") -> Table:
         raise BadInput(explain(error, model, within)) from None
 
 
+def validated_file(model: type[Table], content: object, path: Path) -> Table:
+    try:
+        return validated(model, content)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a complaint about `word`."""
     known = sorted(choices)
-    if nearest := difflib.get_close_matches(word, known, n=1, cutoff=0.5):
-        return f' Did you mean "{nearest[0]}"?'
+    lowered = {choice.lower(): choice for choice in known}
+    if nearest := difflib.get_close_matches(word[:200].lower(), lowered, n=1, cutoff=0.5):
+        return f' Did you mean "{lowered[nearest[0]]}"?'
     return f" The choices are: {', '.join(known[:20])}." if known else ""
 
 

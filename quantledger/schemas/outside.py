@@ -14,7 +14,7 @@ from quantledger.schemas.protocol import Link
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PLACEHOLDERS = ("model", "tokens", "logits", "ctx", "n_prompt", "n_gen", "threads")
-_LLAMA_CPP_PREFIXES = ("LLAMA_ARG_", "GGML_")
+_LLAMA_CPP_PREFIXES = ("LLAMA_", "GGML_")
 _Preset = Literal["strata", "llama-perplexity"]
 
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from quantledger.schemas.base import JsonObject, Model, Strings, as_list
 from quantledger.schemas.gates import Gate
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
 
 
 def parse_size(value: object) -> object:
@@ -25,7 +25,7 @@ def parse_size(value: object) -> object:
 
 def parse_duration(value: object) -> object:
     """Seconds, or a text such as `90m` or `1h30m`."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or value.strip().replace(".", "", 1).isdigit():
         return value
     part = r"(\d+(?:\.\d+)?) *(d|h|min|m|s) *"
     if not re.fullmatch(f"(?:{part})+", text := value.strip().lower()):
@@ -46,6 +46,7 @@ def _calibration(value: object) -> object:
 
 Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=int | str)]
 Seconds = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
+PathText = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 Name = Annotated[str, AfterValidator(_is_name)]
 Calibration = Annotated[
     list[str] | None, BeforeValidator(_calibration, json_schema_input_type=list[str] | str)
@@ -53,8 +54,8 @@ Calibration = Annotated[
 
 
 class FileTable(Model):
-    path: str = Field(pattern=r"^[^\x00]+$")
-    side: Strings = []
+    path: PathText
+    side: Annotated[list[PathText], BeforeValidator(as_list, json_schema_input_type=Strings)] = []
     """Suffixes of files that belong to it, such as `.experts`."""
     shards: bool = True
     """Whether the first shard of a split GGUF stands for all of them."""
@@ -75,7 +76,7 @@ class LimitsTable(Model):
     max_memory: Size | None = Field(None, gt=0)
     min_available: Size | None = Field(None, ge=0)
     max_swap_out: Size | None = Field(None, ge=0)
-    timeout: float | None = Field(None, gt=0)
+    timeout: Seconds | None = Field(None, gt=0)
 
 
 def _dotted(table: object) -> object:
@@ -117,7 +118,7 @@ def _name_the_implicit_gate(gates: object) -> object:
 
 class PlanFile(Model):
     release: Strings | None = None
-    out: str = "out"
+    out: PathText = "out"
     budget: Seconds | None = Field(None, gt=0)
     limits: LimitsTable = Field(default_factory=LimitsTable)
     inputs: dict[Name, FileSpec] = {}

@@ -18,7 +18,7 @@ MAX_SIGNATURES = 100
 
 
 class Signature(Model, extra="ignore"):
-    keyid: str = ""
+    keyid: str | None = None
     sig: str
 
 
@@ -29,16 +29,18 @@ class Envelope(Model, extra="ignore"):
     signatures: list[Signature] = Field(max_length=MAX_SIGNATURES)
 
 
-class Digests(Model):
+class Digests(Model, extra="ignore"):
     sha256: Sha256
 
 
-class Subject(Model):
+class Subject(Model, extra="ignore"):
     name: RelativePath
     digest: Digests
 
 
-class Statement(Model):
+class Statement(Model, extra="ignore"):
+    """in-toto has readers ignore the fields that they do not know. The predicate is ours."""
+
     type: Literal["https://in-toto.io/Statement/v1"] = Field(alias="_type")
     subject: Many[Subject] = Field(min_length=1)
 

@@ -2,17 +2,20 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
 from quantledger.errors import BadInput, Refused
-from quantledger.formats.strict_json import canonical, read_json
+from quantledger.formats.strict_json import canonical, parse_json, read_json
+from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
-from quantledger.schemas.base import JsonObject, Model
+from quantledger.schemas.base import JsonObject, Model, bare_digest
 from quantledger.schemas.evidence import (
     FINDINGS_KEY,
     FIT_FOR_RELEASE,
@@ -40,7 +43,7 @@ class Equality(Model):
 
 
 class Evidence(Stage, serialize_by_alias=True):
-    kind = "evidence"
+    kind = kinds.EVIDENCE
     version = 1
 
     file: Annotated[str, Relation.DATA]
@@ -72,7 +75,7 @@ class Evidence(Stage, serialize_by_alias=True):
         document = read_json(path)
         _validate(document, path, job.paths[self.json_schema])
         for pointer, name in self.binds.items():
-            claimed = str(_require(document, pointer, path)).lower().removeprefix("sha256:")
+            claimed = str(bare_digest(_require(document, pointer, path)))
             if claimed != job.artifacts[name].sha256:
                 shown = claimed if re.fullmatch(r"[0-9a-f]{1,64}", claimed) else "no digest"
                 raise Refused(
@@ -91,11 +94,13 @@ class Evidence(Stage, serialize_by_alias=True):
 
     def _numbers(self, document: Any, path: Path) -> JsonObject:
         if self.metrics:
-            picked = {name: _at(document, pointer) for name, pointer in self.metrics.items()}
-            return {name: value if _is_number(value) else None for name, value in picked.items()}
+            return {name: _figure(_at(document, pointer)) for name, pointer in self.metrics.items()}
         numbers: JsonObject = dict(_all_numbers(document))
         if len(numbers) > _MAX_NUMBERS:
-            raise BadInput(f"{path} has over {_MAX_NUMBERS} numbers; pick some with `metrics`.")
+            raise BadInput(
+                f"{path} has more than the limit of {_MAX_NUMBERS:,} numbers;"
+                " pick some with `metrics`."
+            )
         return numbers
 
     def _flags(self, document: Any) -> dict[str, bool | None]:
@@ -180,6 +185,14 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def _figure(value: Any) -> Any:
+    """One that the plan names may be written as text. Others are not read so: they may be ids."""
+    if isinstance(value, str):
+        with suppress(BadInput):
+            value = parse_json(value, "A figure")
+    return value if _is_number(value) else None
+
+
 def _all_numbers(table: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in table.items() if isinstance(table, dict) else ():
         if not _NAME.fullmatch(key):
@@ -197,7 +210,7 @@ def _read_expected(path: Path) -> list[Any]:
 
 
 def _item_name(item: Any) -> str:
-    return item if isinstance(item, str) else canonical(item).decode()
+    return unicodedata.normalize("NFC", item) if isinstance(item, str) else canonical(item).decode()
 
 
 def _discrepancy(names: Iterable[str]) -> Discrepancy:

@@ -78,3 +78,9 @@ def test_a_failed_replacement_file_leaves_nothing(tmp_path):
     ):
         writer.add("t", 2, (32,), bytes(20))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("shape", [(32, 0), (0, 3), (0,)])
+def test_a_tensor_without_weights_is_an_empty_array(tmp_path, shape):
+    path = write_gguf(tmp_path / "a.gguf", [("none", shape, 2, b"")], alignment=4096)
+    assert dequantize(read_tensors(path)["none"]).shape == shape[::-1]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from quantledger.errors import BadInput
 from quantledger.formats.gguf_header import read_header, read_tensors, shard_paths
 from quantledger.formats.gguf_metadata import encode_value
-from quantledger.formats.vocabulary import require_same_vocabulary
+from quantledger.formats.vocabulary import TOKENS_KEY, require_same_vocabulary
 from tests import stock
 from tests.gguf_files import u32, write_gguf
 from tests.tiny_models import MERGES, write_tiny_model
@@ -156,6 +156,11 @@ def test_nested_arrays_are_read_up_to_the_limit(tmp_path):
         ({"tensors": [FLOATS], "offsets": [4]}, "not aligned"),
         ({"tensors": [("b", (40,), 2, bytes(36))]}, "do not fill Q4_0 blocks"),
         ({"tensors": [("b", (1,) * 5, 0, bytes(4))]}, "5 dimensions"),
+        ({"tensors": [("b", (0, 2**63), 0, b"")]}, "weights for 'b', over"),
+        ({"metadata": {"": u32(1)}}, "key is empty"),
+        ({"metadata": {"general.alignment": struct.pack("<IQ", 10, 32)}}, "uint64, not uint32"),
+        ({"metadata": {"split.no": u32(2), "split.count": u32(2)}}, "shard 3 of 2"),
+        ({"metadata": {"split.count": encode_value("x")}}, "not a whole number"),
         ({"alignment": 24}, "not a power of two"),
         ({"metadata": {"general.alignment": encode_value("x")}}, "type string, not uint32"),
         ({"metadata": {"k": struct.pack("<I", 77)}}, "unknown type 77"),
@@ -224,6 +229,7 @@ def test_vocabularies_must_match(model, tmp_path):
     others = {
         "tokens against": write_tiny_model(tmp_path / "short.gguf", merges=MERGES[:2]),
         "'on' against 'xy'": write_tiny_model(tmp_path / "b.gguf", merges=(*MERGES[:-1], "x y")),
+        "not array of string": write_gguf(tmp_path / "c.gguf", [], {TOKENS_KEY: u32(1)}),
         "has no vocabulary": write_gguf(tmp_path / "none.gguf"),
     }
     for message, other in others.items():

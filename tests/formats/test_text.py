@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from quantledger.errors import BadInput
 from quantledger.formats import text, token_ids
-from quantledger.formats.text import read_documents
-from quantledger.formats.token_ids import read_ids
+from quantledger.formats.text import Message, read_documents
+from quantledger.formats.token_ids import looks_like_ids, read_ids
 from tests.measuring import write
 
 RECORDS = '{"text": "one\\ntwo", "url": 3}\n{"text": "日本語\u2028"}\n'
@@ -86,7 +86,7 @@ def test_a_missing_file_and_an_empty_folder_are_refused(tmp_path):
 
 @given(
     ids=st.lists(st.integers(0, 2**31 - 1), min_size=1),
-    separator=st.sampled_from([" ", "\r\n", ", ", "\t\n\n", "]\n["]),
+    separator=st.sampled_from([" ", "\r\n", ", ", "\t\n\n", "]\n[", "),(", ";"]),
     ends=st.sampled_from([("", ""), ("\ufeff[", "]\n")]),
     small=st.sampled_from([0, 1 << 20]),
 )
@@ -101,12 +101,37 @@ def test_ids_survive_any_separator_and_block_boundary(
         assert np.concatenate(list(read_ids(path))).tolist() == ids
 
 
-@pytest.mark.parametrize("word", ["word", "-1", "1.5", "2147483648", str(2**64 + 5)])
+@pytest.mark.parametrize(
+    "word",
+    ["word", "-1", "1.5", "2147483648", str(2**64 + 5), "3.000", "1.2E+05", "1.25e+01", '"3,000"'],
+)
 def test_what_is_not_an_id_is_placed_and_never_quoted(tmp_path, monkeypatch, word):
     monkeypatch.setattr(token_ids, "_SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(token_ids, "_BLOCK_BYTES", 32)
     with pytest.raises(BadInput, match=r"ids: word 41 is not a token id\. If the file is text,"):
         list(read_ids(write(tmp_path / "ids", "1 2 " * 20 + f"{word} 3")))
+
+
+@pytest.mark.parametrize("small", [0, 1 << 20])
+@pytest.mark.parametrize("form", ["%.18e", "%.1f", '"%d"', "%06d"])
+def test_ids_as_numpy_and_spreadsheets_save_them(tmp_path, monkeypatch, form, small):
+    monkeypatch.setattr(token_ids, "_BLOCK_BYTES", 41)
+    monkeypatch.setattr(token_ids, "_SMALL_FILE_BYTES", small)
+    ids = [0, 7, 10, 3000, 248_319, 2**31 - 1] * 30
+    np.savetxt(tmp_path / "ids", ids, form)
+    assert np.concatenate(list(read_ids(tmp_path / "ids"))).tolist() == ids
+    assert looks_like_ids((tmp_path / "ids").read_text())
+
+
+def test_ids_saved_as_utf_16_are_told_so(tmp_path):
+    (tmp_path / "ids").write_text("1 2 3", "utf-16")
+    with pytest.raises(BadInput, match="saved as UTF-16"):
+        list(read_ids(tmp_path / "ids"))
+
+
+def test_a_role_is_read_in_any_case(tmp_path):
+    chat = write(tmp_path / "a.jsonl", '{"messages": [{"role": "Assistant ", "content": " Hi"}]}')
+    assert next(read_documents(chat)).messages == [Message(role="assistant", content=" Hi")]
 
 
 def test_a_file_without_ids_is_refused(tmp_path):

@@ -167,3 +167,17 @@ def test_a_prompt_used_as_a_key_stays_out_of_an_error(audit):
         "schema.json", '{"properties": {"scores": {"additionalProperties": {"maximum": 0.9}}}}'
     )
     assert "at /scores/… " in failures(audit)["fresh"]
+
+
+def test_a_figure_as_text_and_an_id_as_macos_spells_it(audit):
+    audit.edit(
+        "audit.toml",
+        'expected = ["a", "b"]',
+        'expected = ["é"]\nmetrics = { "scores.accuracy" = "/scores/accuracy", run = "/run" }',
+    )
+    typed = {"scores": {"accuracy": "0.75"}, "items": [{"id": "e\u0301"}]}
+    audit.write("result.json", json.dumps(RESULT | typed))
+    audit("run")
+    metrics = audit.records()[0]["metrics"]
+    assert (metrics["scores.accuracy"], metrics["run"]) == (0.75, None)
+    assert metrics["$evidence"]["coverage"]["missing"]["count"] == 0

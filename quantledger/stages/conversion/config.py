@@ -12,7 +12,7 @@ from quantledger.errors import BadInput
 from quantledger.formats.gguf_metadata import Value
 from quantledger.formats.hub_folder import HubFolder, Unsupported
 from quantledger.formats.vocabulary import MAX_VOCABULARY
-from quantledger.schemas.explain import validated
+from quantledger.schemas.explain import validated_file
 
 Count = Annotated[int, Field(gt=0, lt=1 << 31)]
 Positive = Annotated[float, Field(gt=0, lt=1e38)]
@@ -145,13 +145,13 @@ class _Outline(BaseModel):
 
 
 def read_config(folder: HubFolder, ignored: Collection[str]) -> Llama:
-    path = str(folder.file("config.json"))
+    path = folder.file("config.json")
     keys = {
         key: value
         for key, value in folder.json("config.json").items()
         if value is not None and key not in ignored and not key.startswith("_")
     }
-    outline = validated(_Outline, keys, path)
+    outline = validated_file(_Outline, keys, path)
     model = _CLASSES.get(outline.architectures[0])
     if model is None:
         raise Unsupported(
@@ -175,8 +175,8 @@ def read_config(folder: HubFolder, ignored: Collection[str]) -> Llama:
             f"{path}: the built-in converter has no place for {unknown}. If such a key leaves "
             "the logits alone, list it in `ignore_config`"
         )
-    config = validated(
-        model, keys | {"rope_parameters": validated(_ROPES[rope_type], rope, path)}, path
+    config = validated_file(
+        model, keys | {"rope_parameters": validated_file(_ROPES[rope_type], rope, path)}, path
     )
     if config.head_size % 2:
         raise BadInput(f"{path}: heads of {config.head_size} values cannot be rotated in pairs")

@@ -10,7 +10,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from quantledger.errors import BadInput
+from quantledger.formats.files import read_whole
 from quantledger.formats.hub_folder import Unsupported
+
+MAX_BYTES = 32 << 20
 
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _TYPE = 1, 2, 3
@@ -43,7 +46,8 @@ def _single(message: bytes) -> dict[int, Any]:
     return {number: values[-1] for number, values in _fields(message).items()}
 
 
-def read_sentence_pieces(data: bytes, path: Path) -> SentencePieces:
+def read_sentence_pieces(path: Path) -> SentencePieces:
+    data = read_whole(path, MAX_BYTES, "a SentencePiece model")
     try:
         model = _fields(data)
         trainer, normalizer = _single(model[_TRAINER][0]), _single(model[_NORMALIZER][0])
@@ -55,7 +59,7 @@ def read_sentence_pieces(data: bytes, path: Path) -> SentencePieces:
             )
             for piece in map(_single, model[_PIECES])
         ]
-    except (DecodeError, LookupError, TypeError, UnicodeDecodeError):
+    except (DecodeError, LookupError, TypeError, AttributeError, ValueError, struct.error):
         raise BadInput(f"{path} is not a whole SentencePiece model") from None
     if trainer.get(_ALGORITHM) != _BPE or not trainer.get(_BYTE_FALLBACK):
         raise Unsupported(f"{path} is not BPE with byte fallback, as Llama's tokenizer is")

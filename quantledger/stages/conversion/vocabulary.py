@@ -6,7 +6,7 @@ from gguf import TokenType
 from pydantic import NonNegativeInt, RootModel
 
 from quantledger.errors import BadInput
-from quantledger.formats.files import too_large
+from quantledger.formats.files import read_text
 from quantledger.formats.gguf_metadata import Value
 from quantledger.formats.hub_folder import HubFolder, Unsupported
 from quantledger.stages.conversion.byte_pairs import byte_pair_metadata
@@ -17,7 +17,6 @@ from quantledger.stages.conversion.tokenizer_files import (
     TokenizerJson,
 )
 
-MAX_SENTENCE_PIECE_BYTES = 32 << 20
 MAX_TEMPLATE_BYTES = 1 << 20
 
 # The scores and the marker shapes are llama.cpp's conventions.
@@ -80,8 +79,7 @@ def _byte_pairs(
 
 
 def _sentence_pieces(folder: HubFolder) -> tuple[dict[str, Value], dict[int, Token]]:
-    data = folder.read("tokenizer.model", MAX_SENTENCE_PIECE_BYTES, "a SentencePiece model")
-    pieces = read_sentence_pieces(data, folder.file("tokenizer.model"))
+    pieces = read_sentence_pieces(folder.file("tokenizer.model"))
     keys: dict[str, Value] = {"model": "llama", "pre": "default"}
     if not pieces.adds_space_prefix:
         keys["add_space_prefix"] = False
@@ -158,7 +156,8 @@ def _chat_templates(folder: HubFolder, config: TokenizerConfig) -> dict[str, Val
     templates = {}
     for name in folder.names:
         if match := re.fullmatch(r"(?:chat_template|additional_chat_templates/(.+))\.jinja", name):
-            templates[match[1] or "default"] = _template_text(folder, name)
+            text = read_text(folder.file(name), MAX_TEMPLATE_BYTES, "a chat template")
+            templates[match[1] or "default"] = text
     if not templates and isinstance(config.chat_template, str):
         templates = {"default": config.chat_template}
     elif not templates and isinstance(config.chat_template, list):
@@ -170,12 +169,3 @@ def _chat_templates(folder: HubFolder, config: TokenizerConfig) -> dict[str, Val
         keys |= {f"tokenizer.chat_template.{name}": text for name, text in named.items()}
         keys["tokenizer.chat_templates"] = list(named)
     return keys
-
-
-def _template_text(folder: HubFolder, name: str) -> str:
-    if folder.file(name).stat().st_size > MAX_TEMPLATE_BYTES:
-        raise too_large(str(folder.file(name)), MAX_TEMPLATE_BYTES, "a chat template")
-    try:
-        return folder.file(name).read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadInput(f"{folder.file(name)} is not UTF-8 text") from None

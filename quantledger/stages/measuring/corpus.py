@@ -34,13 +34,17 @@ class TokenDocument:
 
     def tokens(self, at_least: int | None = None) -> Tokens:
         """All of the tokens, or only as many chunks as make up `at_least`."""
-        chunks, total = [np.empty(0, np.int32)], 0
-        for chunk in self.chunks:
-            chunks.append(chunk)
-            total += len(chunk)
-            if at_least is not None and total >= at_least:
-                break
-        return np.concatenate(chunks)
+        return _joined(self.chunks, at_least)
+
+
+def _joined(chunks: Iterable[Tokens], at_least: int | None) -> Tokens:
+    taken, total = [np.empty(0, np.int32)], 0
+    for chunk in chunks:
+        taken.append(chunk)
+        total += len(chunk)
+        if at_least is not None and total >= at_least:
+            break
+    return np.concatenate(taken)
 
 
 def token_documents(path: Path, tokenizer: Tokenizer | None) -> Iterator[TokenDocument]:
@@ -110,7 +114,7 @@ def _listed_documents(folder: Path, tokenizer: Tokenizer | None) -> Iterator[Tok
     for entry in read_manifest(folder):
         path = folder / f"{entry.name}.txt"
         length, chunks = entry.n_prompt + entry.n_gen, read_ids(path)
-        tokens = TokenDocument(entry.name, entry.name, chunks).tokens(length + 1)
+        tokens = _joined(chunks, at_least=length + 1)
         if len(tokens) != length:
             held = len(tokens) + sum(map(len, chunks))
             raise BadInput(
