@@ -82,7 +82,7 @@ def import_records(ledger: Ledger, source: Path, origin: str, note: Attempt) -> 
 def read_export(source: Path) -> Iterator[tuple[str, Record]]:
     """Each record, and where it stands in the file."""
     with source.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES), b""), start=1):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES + 1), b""), start=1):
             if not line.strip():
                 continue
             place = f"{source}, line {number}"

@@ -2,6 +2,7 @@
 
 import base64
 import os
+from functools import partial
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -11,19 +12,18 @@ from securesystemslib import dsse, signer
 from securesystemslib.exceptions import UnverifiedSignatureError
 
 from quantledger.errors import BadInput, Refused
+from quantledger.formats import files
 from quantledger.schemas.receipt import PAYLOAD_TYPE, Signature
 
 
 def generate_keys(private_path: Path, public_path: Path) -> str:
     """Return the key's id."""
     for path in (private_path, public_path):
-        if os.path.lexists(path):
+        if files.exists(path):
             raise BadInput(f"{path} already exists, and a key is never overwritten.")
     key = Ed25519PrivateKey.generate()
     key_signer = signer.CryptoSigner(key)
-    with os.fdopen(
-        os.open(private_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
-    ) as file:
+    with open(private_path, "xb", opener=partial(os.open, mode=0o600)) as file:
         file.write(key_signer.private_bytes)
     pem, layout = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
     public_path.write_bytes(key.public_key().public_bytes(pem, layout))
@@ -41,10 +41,9 @@ def sign(payload: bytes, private_pem: bytes, key_name: str) -> Signature:
 
 def require_signature(payload: bytes, signatures: list[bytes], public_path: Path) -> str:
     """Return the key's id. DSSE's own key ids are only hints, so every signature is tried."""
+    pem = files.read_whole(public_path, files.MAX_KEY_BYTES, "a key")
     try:
-        key = signer.SSlibKey.from_crypto(
-            serialization.load_pem_public_key(public_path.read_bytes())
-        )
+        key = signer.SSlibKey.from_crypto(serialization.load_pem_public_key(pem))
     except (ValueError, UnsupportedAlgorithm):
         raise BadInput(f"{public_path} is not a public key from `quantledger keygen`.") from None
     if not signatures:
