@@ -1,7 +1,7 @@
 """Hands tasks to dask.distributed workers that share the project's folder. Dask does the rest."""
 
 import secrets
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager, suppress
@@ -40,7 +40,9 @@ class Cluster(Machine):
             from distributed import Client
         except ImportError:
             raise BadInput(
-                '--cluster needs Dask. From a checkout: pip install ".[cluster]"'
+                "--cluster needs Dask, which is not installed.\n"
+                '  Run: python -m pip install "quantledger[cluster]"\n'
+                "  `quantledger doctor` shows what else is missing."
             ) from None
         try:
             client: Client = Client(self._address, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -92,30 +94,21 @@ class Cluster(Machine):
         return ending, environment
 
     def _workers(self, stage: Stage) -> tuple[Environment, list[str]] | None:
-        needs = repr(
-            (
-                stage.uses_engine,
-                stage.timed,
-                [(p.on_path, p.env, p.inherits) for p in stage.programs()],
-            )
-        )
+        programs = [(each.on_path, each.env, each.inherits) for each in stage.programs()]
+        needs = repr((stage.uses_engine, stage.timed, programs))
         if needs not in self._chosen:
-            found = self._client.run(_environment, self._root, stage, self._threads)
-            able = {address: found[address] for address in sorted(found) if found[address]}
-            for address, environment in able.items():
-                if environment.packages["quantledger"] != __version__:
-                    raise BadInput(f"The worker {address} has another version of quantledger.")
-            counts = Counter(
-                environment.identity.model_dump_json() for environment in able.values()
-            )
-            common = max(sorted(counts), key=counts.__getitem__, default=None)
-            alike = [
-                a
-                for a, environment in able.items()
-                if environment.identity.model_dump_json() == common
-            ]
-            self._chosen[needs] = (able[alike[0]], alike) if alike else None
+            self._chosen[needs] = self._commonest(stage)
         return self._chosen[needs]
+
+    def _commonest(self, stage: Stage) -> tuple[Environment, list[str]] | None:
+        found = self._client.run(_environment, self._root, stage, self._threads)
+        by_identity = defaultdict(list)
+        for address in filter(found.get, sorted(found)):
+            if found[address].packages["quantledger"] != __version__:
+                raise BadInput(f"The worker {address} has another version of quantledger.")
+            by_identity[found[address].identity.model_dump_json()].append(address)
+        alike = max(map(by_identity.__getitem__, sorted(by_identity)), key=len, default=None)
+        return (found[alike[0]], alike) if alike else None
 
     def close(self) -> None:
         if "_client" in vars(self):

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quantledger.errors import BadInput
 from quantledger.formats.gguf_header import read_shards
+from quantledger.runners import MAX_SEQUENCES
 from quantledger.schemas import kinds
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Strings
@@ -20,7 +21,6 @@ from quantledger.stages.base import Ancestry, Job, Stage
 from quantledger.stages.sweeping.engines import EngineTable
 
 MOST_STREAMS = 1024
-MOST_EMBEDDED_STREAMS = 256
 MOST_TOKENS = 1 << 20
 
 
@@ -66,7 +66,7 @@ class Sweep(Stage):
     @model_validator(mode="after")
     def _can_be_run(self) -> Self:
         ours = [engine for engine in self.engines if not engine.url]
-        most = MOST_EMBEDDED_STREAMS if self._embedded else MOST_STREAMS
+        most = MAX_SEQUENCES if self._embedded else MOST_STREAMS
         labels = Counter(engine.label for engine in self.engines) + Counter(self.models)
         if self.levels[0] < 1 or self.levels[-1] > most:
             raise ValueError(f"each of `levels` must be from 1 to {most}")
@@ -108,8 +108,11 @@ class Sweep(Stage):
             if program.on_path and not shutil.which(program.on_path, path=search):
                 raise BadInput(f"{program.on_path} is not installed, or is not in PATH.")
         apis = {engine.api for engine in self.engines if not engine.url}
+        if apis == {"openai"}:
+            return  # only such a server can take a model that is not a GGUF
         for model in [paths[name] for name in self.models if name in paths]:
-            if apis != {"openai"} and len(read_shards(model)) > 1 and "ollama" in apis:
+            shards = read_shards(model)
+            if "ollama" in apis and len(shards) > 1:
                 raise BadInput(f"{model} is split into shards, which Ollama cannot load.")
 
     def run(self, job: Job) -> SweepMetrics:

@@ -302,4 +302,4 @@ def test_without_the_engine_the_error_gives_the_install_line():
         "import sys; sys.modules['llama_cpp'] = None; import quantledger.runners.engine"
     )
     assert "BadInput" in result.stderr
-    assert 'pip install ".[engine]"' in result.stderr
+    assert 'pip install "quantledger[engine]"' in result.stderr

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from quantledger.errors import BadInput, StageFailed
 from quantledger.formats.gguf_header import read_tensors
+from quantledger.runners import MAX_SEQUENCES
 from quantledger.runners.engine import capi
 from quantledger.runners.engine.capi import Floats, Tokens
 from quantledger.runners.engine.tap import Finished, GuardedTap, Tap
 from quantledger.runners.engine.tokenizer import checked_tokens
 from quantledger.schemas.engine import EngineSettings
 
-MAX_SEQUENCES = 256
 BATCH = 512
 GPU_SHARE = 0.75
 """Of the GPU's memory that weights may take. The rest is for the cache and the work."""

@@ -64,11 +64,7 @@ class Sampler:
         ]
 
     def _opening(self, prompt: str) -> list[int]:
-        tokenizer = self._tokenizer
-        tokens: list[int] = tokenizer.encode(
-            tokenizer.chat_prompt(prompt) or prompt + "\n"
-        ).tolist()
-        return tokens if tokenizer.bos is None else [tokenizer.bos, *tokens]
+        return self._tokenizer.opening(self._tokenizer.chat_prompt(prompt) or prompt + "\n")
 
     def _draw(self, logits: Floats) -> Tokens:
         if not np.isfinite(logits.max(axis=1)).all():

@@ -35,6 +35,10 @@ class Tokenizer:
         """Without BOS. Chat markers in the text become their special tokens."""
         return self._weights.tokenize(text.encode())
 
+    def opening(self, text: str) -> list[int]:
+        """As the start of a sequence: with BOS, if the model expects it."""
+        return [*([] if self.bos is None else [self.bos]), *self.encode(text).tolist()]
+
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. Special tokens are spelled out."""
         return self._weights.piece(self._checked(token))

@@ -13,7 +13,7 @@ from quantledger.errors import BadInput
 from quantledger.formats.gguf_header import read_header, shard_paths
 from quantledger.runners.engine import Context, Model, Tokenizer, capi, describe
 from quantledger.runners.engine.model import BATCH
-from quantledger.runners.sweep.streams import Burst, Counter, Demand, Stream
+from quantledger.runners.sweep.streams import Burst, Demand, Stream, TokenCounter
 from quantledger.schemas.engine import EngineSettings
 
 
@@ -40,7 +40,7 @@ class Embedded:
         self._path, self._settings, self._demand = path, settings, demand
         counter = ModelCounter(path)
         self._tokenizer = counter.tokenizer
-        self.counter: Counter | None = counter
+        self.counter: TokenCounter | None = counter
         self.version: str | None = describe().version
         self._open, self._room = ExitStack(), ExitStack()
         self._cached: list[list[int]] = []
@@ -97,9 +97,7 @@ class Embedded:
         text = tokenizer.chat_prompt(prompt) if self._demand.chat else prompt
         if text is None:
             raise BadInput(f"{self._path} has no chat template that the engine knows.")
-        tokens = ([] if tokenizer.bos is None else [tokenizer.bos]) + tokenizer.encode(
-            text
-        ).tolist()
+        tokens = tokenizer.opening(text)
         lane = _Lane(tokens, 0, Stream(prompt_tokens=len(tokens)))
         if len(tokens) + self._demand.max_tokens > self._demand.context:
             lane.stream.fault = "its prompt did not fit the context"

@@ -17,7 +17,7 @@ from quantledger.errors import BadInput, QuantledgerError, StageFailed
 from quantledger.runners.sweep.client import TIMED_OUT, Client
 from quantledger.runners.sweep.dialects import Dialect, Ollama, OpenAi, parse
 from quantledger.runners.sweep.host import Placement
-from quantledger.runners.sweep.streams import Burst, Counter, Demand
+from quantledger.runners.sweep.streams import Burst, Demand, TokenCounter
 from quantledger.schemas.speed import Api
 
 _BYTES_PER_TOKEN = 16 * 1024
@@ -45,7 +45,7 @@ class Remote:
         url: str,
         access: Access,
         demand: Demand,
-        counter: Counter | None,
+        counter: TokenCounter | None,
         placement: Placement,
     ) -> None:
         self.url, self.access, self.demand, self.counter = url, access, demand, counter

@@ -20,18 +20,17 @@ import psutil
 from quantledger.errors import BadInput, StageFailed
 from quantledger.formats import files
 from quantledger.formats.gguf_header import shard_paths
+from quantledger.runners import MAX_SEQUENCES
 from quantledger.runners.sweep.dialects import OpenAi
 from quantledger.runners.sweep.host import Placement
 from quantledger.runners.sweep.remote import Access, Remote
 from quantledger.runners.sweep.server_log import ServerLog
-from quantledger.runners.sweep.streams import Counter, Demand
+from quantledger.runners.sweep.streams import Demand, TokenCounter
 from quantledger.schemas.program import Program
 
 HOST = "127.0.0.1"
 
 _STOP_SECONDS = 10
-_MOST_SLOTS = 256
-"""llama-server does not start with more. Further streams wait their turn."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Server(Remote):
         launch: Launch,
         access: Access,
         demand: Demand,
-        counter: Counter | None,
+        counter: TokenCounter | None,
         placement: Placement,
     ) -> None:
         super().__init__("", access, demand, counter, placement)
@@ -177,8 +176,8 @@ class LlamaServer(Server):
     def _command(self) -> tuple[list[str], dict[str, str]]:
         (program, *extra), env = super()._command()
         demand = self.demand
+        slots = min(demand.streams, MAX_SEQUENCES)  # further streams wait their turn
         # The last of a repeated option wins: the user's can change the first few, but not the rest.
-        slots = min(demand.streams, _MOST_SLOTS)
         tunable = ["-np", slots, "-c", slots * demand.context, "-t", demand.threads]
         if self._has_trace_level:
             tunable += ["-lv", 4]

@@ -48,7 +48,7 @@ class Burst:
     timed_out: bool = False
 
 
-class Counter(Protocol):
+class TokenCounter(Protocol):
     """A tokenizer, as far as a sweep needs one."""
 
     @property
@@ -60,7 +60,7 @@ class Counter(Protocol):
 
 class Engine(Protocol):
     version: str | None
-    counter: Counter | None
+    counter: TokenCounter | None
     """Usable while the engine runs."""
 
     def weights(self) -> list[Path]:

@@ -2,11 +2,10 @@
 
 import time
 from dataclasses import dataclass
-from typing import Literal
 
 from pydantic import ByteSize
 
-from quantledger.runners.watchdog.guardian.messages import Breach, Ceilings
+from quantledger.runners.watchdog.guardian.messages import Breach, Ceilings, LimitName
 from quantledger.runners.watchdog.guardian.system import Host
 from quantledger.schemas.resources import Limits
 
@@ -17,7 +16,7 @@ HEADROOM_POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Trip:
-    limit: Literal["max_memory", "min_available", "max_swap_out", "timeout"]
+    limit: LimitName
     reason: str
     outside: bool
     """The pressure did not come from this tree, so a retry may succeed."""

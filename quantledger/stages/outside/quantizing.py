@@ -6,6 +6,7 @@ files whose names are always the same.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
 
@@ -40,8 +41,15 @@ def run_imatrix(
     more += ["--chunks", windows, "-t", job.threads, "--no-ppl", "--no-escape", "--parse-special"]
     more += ["--process-output"] if include_output else []
     run_program(tool.declared(), more, job.scratch)
-    try:
+    with _blaming(tool):
         return read_imatrix(job.output)
+
+
+@contextmanager
+def _blaming(tool: LlamaTool) -> Iterator[None]:
+    """Around the reading of its output, where a bad file is not the user's."""
+    try:
+        yield
     except BadInput as error:
         raise StageFailed(f"{tool.program} reported success, but {error}") from None
 
@@ -76,7 +84,5 @@ def run_quantize(
         options = [*options, "--imatrix", _MATRIX]
     more = [*options, model.absolute(), job.output.absolute(), type_name, job.threads]
     run_program(tool.declared(), more, job.scratch)
-    try:
+    with _blaming(tool):
         read_tensors(job.output)
-    except BadInput as error:
-        raise StageFailed(f"{tool.program} reported success, but {error}") from None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from quantledger.runners.sweep.streams import Burst, Counter, Stream
+from quantledger.runners.sweep.streams import Burst, Stream, TokenCounter
 from quantledger.schemas.speed import Flag
 from quantledger.stages.sweeping.prompts import Prompt
 
@@ -17,7 +17,9 @@ _TINY_SHARE = 0.05
 _JITTER_SECONDS = 0.005
 
 
-def prompt_fault(stream: Stream, prompt: Prompt, counter: Counter | None, chat: bool) -> str | None:
+def prompt_fault(
+    stream: Stream, prompt: Prompt, counter: TokenCounter | None, chat: bool
+) -> str | None:
     """A chat template adds tokens that we cannot count, but it never takes any away."""
     if counter is None:
         return None
@@ -28,7 +30,9 @@ def prompt_fault(stream: Stream, prompt: Prompt, counter: Counter | None, chat: 
     return f"the engine counted {side} prompt tokens than the tokenizer"
 
 
-def flags(stream: Stream, prompt: Prompt, counter: Counter | None, wanted: int) -> Iterator[Flag]:
+def flags(
+    stream: Stream, prompt: Prompt, counter: TokenCounter | None, wanted: int
+) -> Iterator[Flag]:
     if stream.tokens != wanted:
         yield "early-stop" if stream.tokens < wanted else "overrun"
     if stream.cached_tokens:
@@ -54,7 +58,7 @@ def buffered(burst: Burst) -> bool:
     return span < _BRIEF_SECONDS and wait > max(_LONG_WAIT_SECONDS, span / _TINY_SHARE, reading)
 
 
-def tokens_at_first(stream: Stream, counter: Counter | None) -> int:
+def tokens_at_first(stream: Stream, counter: TokenCounter | None) -> int:
     """How many tokens had arrived when the decode clock started."""
     events = stream.times.count(stream.times[0])
     if counter is None or len(stream.texts) >= stream.tokens:
@@ -62,7 +66,7 @@ def tokens_at_first(stream: Stream, counter: Counter | None) -> int:
     return max(events, counter.count("".join(stream.texts[:events])))
 
 
-def unexplained(stream: Stream, counter: Counter | None) -> int:
+def unexplained(stream: Stream, counter: TokenCounter | None) -> int:
     """Counted tokens that neither its events nor its text account for: a suspicion, no more.
 
     Honest text often tokenizes into fewer tokens than it was made from.
@@ -73,7 +77,7 @@ def unexplained(stream: Stream, counter: Counter | None) -> int:
     return max(missing, 0)
 
 
-def judge_replay(suspect: Stream, replay: Stream, counter: Counter | None) -> Replayed:
+def judge_replay(suspect: Stream, replay: Stream, counter: TokenCounter | None) -> Replayed:
     """`replay` is the same prompt once more, alone and with logprobs."""
     text = "".join(replay.texts)
     same = text == "".join(suspect.texts)

@@ -5,7 +5,7 @@ from statistics import median
 
 import numpy as np
 
-from quantledger.runners.sweep.streams import Burst, Counter, Stream
+from quantledger.runners.sweep.streams import Burst, Stream, TokenCounter
 from quantledger.schemas.speed import Drift, Headline, Level, SpeedRun, Speeds
 from quantledger.stages.sweeping.checks import tokens_at_first
 
@@ -13,7 +13,7 @@ BUSY_CLIENT = 0.8
 """The share of a run's time above which the client, and not the engine, sets the pace."""
 
 
-def readings(burst: Burst, counter: Counter | None) -> Speeds:
+def readings(burst: Burst, counter: TokenCounter | None) -> Speeds:
     """Over the streams that ended well."""
     streams = [stream for stream in burst.streams if not stream.fault]
     if not streams:

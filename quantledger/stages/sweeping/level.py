@@ -1,6 +1,6 @@
 """One level: its runs, what voids them, and what is left to score."""
 
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -37,7 +37,7 @@ class LevelRuns:
 
     def add(self, prompts: Sequence[Prompt], burst: Burst, *, warm_up: bool) -> None:
         counter = self.engine.counter
-        faults: Tally[str] = Tally()
+        faults: Counter[str] = Counter()
         for prompt, stream in zip(prompts, burst.streams, strict=True):
             if fault := stream.fault or checks.prompt_fault(stream, prompt, counter, self.chat):
                 faults[fault] += 1

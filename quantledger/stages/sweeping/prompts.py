@@ -4,7 +4,7 @@ import hashlib
 import random
 from dataclasses import dataclass
 
-from quantledger.runners.sweep.streams import Counter
+from quantledger.runners.sweep.streams import TokenCounter
 
 _WORDS = (
     "time year people way day man thing woman life child world school state family group country"
@@ -32,7 +32,7 @@ def nonce(sweep_id: str, *place: object) -> str:
     return hashlib.sha256(repr((sweep_id, *place)).encode()).hexdigest()[:12]
 
 
-def shared_prefix(sweep_id: str, place: object, tokens: int, counter: Counter | None) -> str:
+def shared_prefix(sweep_id: str, place: object, tokens: int, counter: TokenCounter | None) -> str:
     if not tokens:
         return ""
     start = nonce(sweep_id, place)
@@ -40,7 +40,7 @@ def shared_prefix(sweep_id: str, place: object, tokens: int, counter: Counter | 
 
 
 def prompt(
-    sweep_id: str, place: object, tokens: int, prefix: str, counter: Counter | None
+    sweep_id: str, place: object, tokens: int, prefix: str, counter: TokenCounter | None
 ) -> Prompt:
     """`tokens` long after the prefix, as nearly as whole words allow."""
     start = nonce(sweep_id, place)
@@ -48,7 +48,7 @@ def prompt(
     return Prompt(prefix + start, _filler(start, _OPENING, wanted, counter))
 
 
-def _filler(start: str, ending: str, tokens: int, counter: Counter | None) -> str:
+def _filler(start: str, ending: str, tokens: int, counter: TokenCounter | None) -> str:
     """What follows `start` to make up the tokens. With no tokenizer, a word stands for one."""
     words = random.Random(start).choices(_WORDS.split(), k=tokens)
 

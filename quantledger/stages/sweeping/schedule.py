@@ -11,7 +11,7 @@ import psutil
 
 from quantledger.runners.sweep import host
 from quantledger.runners.sweep.sensors import Sensors
-from quantledger.runners.sweep.streams import Counter, Demand
+from quantledger.runners.sweep.streams import Demand, TokenCounter
 from quantledger.schemas.speed import Conditions, Level, Subject, SweepMetrics
 from quantledger.stages.base import Job
 from quantledger.stages.sweeping import figures, prompts
@@ -111,7 +111,7 @@ class _Schedule:
         self._loads[contestant.name].append(time.perf_counter() - began)
         self._unused = True
 
-    def _write_prompts(self, counter: Counter | None) -> None:
+    def _write_prompts(self, counter: TokenCounter | None) -> None:
         """Once, so that every subject gets the same strings.
 
         The repeated pass has its own, since a server at a URL still holds the first ones.

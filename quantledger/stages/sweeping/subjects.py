@@ -10,7 +10,7 @@ from quantledger.formats.gguf_header import is_gguf
 from quantledger.runners.sweep.host import Placement
 from quantledger.runners.sweep.remote import Access, Remote
 from quantledger.runners.sweep.servers import Launch, LlamaServer, OllamaServer, Server
-from quantledger.runners.sweep.streams import Counter, Demand, Engine
+from quantledger.runners.sweep.streams import Demand, Engine, TokenCounter
 from quantledger.stages.base import Job
 from quantledger.stages.sweeping.engines import EngineTable
 
@@ -58,7 +58,7 @@ def _can_count_with(model: Path) -> bool:
     return model.is_file() and is_gguf(model) and importlib.util.find_spec("llama_cpp") is not None
 
 
-def _counter(model: Path) -> Counter:
+def _counter(model: Path) -> TokenCounter:
     from quantledger.runners.sweep.embedded import ModelCounter
 
     return ModelCounter(model)

@@ -19,7 +19,8 @@ try:
 except ImportError as error:
     raise BadInput(
         "This needs the embedded engine, llama-cpp-python, which is not installed.\n"
-        '  From a checkout of quantledger: pip install ".[engine]"'
+        '  Run: python -m pip install "quantledger[engine]"\n'
+        "  `quantledger doctor` shows what else is missing."
     ) from error
 
 llama = llama_cpp

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from ctypes import c_void_p
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ from quantledger.runners.engine.capi.weights import Weights
 @llama.ggml_abort_callback  # type: ignore[untyped-decorator]
 def _always_abort(_: object) -> bool:
     return True
+
+
+def _free(_: Weights, context: Any) -> None:
+    """The finalizer holds the weights, or a collection of both could free those first."""
+    llama.llama_free(context)
 
 
 class Session(Handle):
@@ -47,8 +53,7 @@ class Session(Handle):
                 lambda address, asking, _: callback(Node(address), asking)
             )
         address = attempt(llama.llama_init_from_model, weights.pointer, params)
-        # The finalizer holds the weights, or a collection of both could free those first.
-        super().__init__(address, lambda context, _=weights: llama.llama_free(context))
+        super().__init__(address, partial(_free, weights))
         self._params = params  # the engine holds a pointer to its callback
         self._vocabulary_size = weights.vocabulary_size
         self.predicts: bool = (

@@ -2,6 +2,8 @@
 
 from typing import Literal, TypedDict
 
+LimitName = Literal["max_memory", "min_available", "max_swap_out", "timeout"]
+
 
 class Ceilings(TypedDict):
     max_memory: int
@@ -21,7 +23,7 @@ class Request(TypedDict):
 
 
 class Breach(TypedDict):
-    limit: Literal["max_memory", "min_available", "max_swap_out", "timeout"]
+    limit: LimitName
     measured: float
     allowed: float
     outside: bool

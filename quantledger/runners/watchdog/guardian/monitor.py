@@ -8,7 +8,7 @@ from .tree import Memory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .messages import Breach, Ceilings
+    from .messages import Breach, Ceilings, LimitName
     from .system import Host, Tree
 
 NEAR_SECONDS = 0.06
@@ -115,29 +115,23 @@ class Monitor:
 
     def _judge(self, memory: Memory) -> Breach | None:
         ceilings = self._ceilings
-        if memory.own > (most := ceilings["max_memory"]):
-            return {
-                "limit": "max_memory",
-                "measured": memory.own,
-                "allowed": most,
-                "outside": False,
-            }
-        if (floor := ceilings["min_available"]) and (self._available < floor or self._critical):
-            return {
-                "limit": "min_available",
-                "measured": self._available,
-                "allowed": floor,
-                "outside": self._pressure_is_outside(memory),
-            }
-        if self._swapped > ceilings["max_swap_out"]:
-            return {
-                "limit": "max_swap_out",
-                "measured": self._swapped,
-                "allowed": ceilings["max_swap_out"],
-                "outside": self._pressure_is_outside(memory),
-            }
-        if self._seconds >= (end := ceilings["timeout"]):
-            return {"limit": "timeout", "measured": self._seconds, "allowed": end, "outside": False}
+        floor = ceilings["min_available"]
+        short = floor > 0 and (self._available < floor or self._critical)
+        readings: list[tuple[LimitName, float, bool]] = [
+            ("max_memory", memory.own, memory.own > ceilings["max_memory"]),
+            ("min_available", self._available, short),
+            ("max_swap_out", self._swapped, self._swapped > ceilings["max_swap_out"]),
+            ("timeout", self._seconds, self._seconds >= ceilings["timeout"]),
+        ]
+        for limit, measured, crossed in readings:
+            if crossed:
+                of_the_machine = limit in ("min_available", "max_swap_out")
+                return {
+                    "limit": limit,
+                    "measured": measured,
+                    "allowed": ceilings[limit],
+                    "outside": of_the_machine and self._pressure_is_outside(memory),
+                }
         return None
 
     def _pressure_is_outside(self, memory: Memory) -> bool:
