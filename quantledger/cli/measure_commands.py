@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from quantledger.cli.help import examples
 from quantledger.cli.options import RunOptions, Settings, runs_stages
+from quantledger.cli.signing import KeyPath, signing_key
 from quantledger.errors import BadInput
 
 if TYPE_CHECKING:
@@ -98,22 +99,27 @@ def compare(
     receipt: Annotated[
         Path, Option("--output", "-o", metavar="FILE", help="The receipt to write.")
     ] = Path("compare.receipt.json"),
+    sign: KeyPath = None,
     settings: Settings = None,
 ) -> None:
     """Compare quants of one model by size and KLD, and write a receipt."""
     from quantledger.cli import measurements
     from quantledger.cli.single import new_plan, single_stage
+    from quantledger.gates.judge import judge
+    from quantledger.pipeline.audits import Judged, write_receipt
     from quantledger.pipeline.envelopes import is_envelope
     from quantledger.pipeline.generated import require_ours
 
     require_ours(receipt, is_envelope)
-    plan = new_plan("compare")
+    plan, key = new_plan("compare"), signing_key(sign)
     table = _kld_table(plan, quants, reference, text, options)
     table |= {"ctx": ctx, "prompt": prompt, "windows": windows}
     for name in set(table["candidates"]) - {table["reference"]}:
         plan.inputs[name]["derived_from"] = [table["reference"]]
     with single_stage(plan, table, options, settings) as done:
-        measurements.show_comparison(done, plan, receipt)
+        judged = Judged(done.audit, judge(done.audit))
+        write_receipt(judged, done.run.workspace, receipt, key)
+        measurements.show_comparison(done, plan, judged.verdicts, receipt)
 
 
 @app.command(epilog=examples("disjoint calibration.txt heldout.txt --tokenizer f16.gguf"))

@@ -1,18 +1,17 @@
 """Prints what `kld`, `compare` and `disjoint` found."""
 
 import json
-from math import prod
 from pathlib import Path
 from typing import Any
 
 from quantledger.cli import terminal
 from quantledger.cli.single import Done
 from quantledger.formats.gguf_header import read_tensors
+from quantledger.formats.gguf_summary import Share
 from quantledger.gates.audit import typed
 from quantledger.gates.disjoint import UNKNOWN_CALIBRATION, describe
 from quantledger.gates.divergence import divergence
 from quantledger.gates.judge import judge
-from quantledger.pipeline.audits import Judged, write_receipt
 from quantledger.pipeline.single import SinglePlan
 from quantledger.reports import results
 from quantledger.reports.frontier import frontier
@@ -47,18 +46,14 @@ def show_divergence(done: Done, plan: SinglePlan, worst: int) -> None:
     terminal.exit_by([verdict])
 
 
-def show_comparison(done: Done, plan: SinglePlan, receipt: Path) -> None:
-    verdicts = judge(done.audit)
-    write_receipt(Judged(done.audit, verdicts), done.run.workspace, receipt)
+def show_comparison(done: Done, plan: SinglePlan, verdicts: list[Verdict], receipt: Path) -> None:
     verdict = next(verdict for verdict in verdicts if verdict.gate == "disjoint")
     document = _document(done, plan)
     for each in document["candidates"]:
         model = results.model_of(each["name"])
         tensors = read_tensors(done.run.output_path(model)).values()
         each["size"] = done.audit.artifacts[model].size
-        each["bits_per_weight"] = (
-            8 * sum(t.size for t in tensors) / sum(prod(t.shape) for t in tensors)
-        )
+        each["bits_per_weight"] = Share.of(tensors).bits_per_weight
     listed = {each["name"]: each for each in document["candidates"]}
     best = frontier({name: (each["size"], each["mean_kld"]) for name, each in listed.items()})
     if done.as_json:

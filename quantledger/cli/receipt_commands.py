@@ -1,6 +1,5 @@
 """keygen, receipt, sign, verify and reproduce."""
 
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -20,31 +19,13 @@ from quantledger.cli.options import (
     WorkspacePath,
     runs_stages,
 )
+from quantledger.cli.signing import KeyPath, signing_key
 from quantledger.errors import BadInput, Refused
 
 if TYPE_CHECKING:
-    from quantledger.pipeline.envelopes import SigningKey
     from quantledger.pipeline.verify import Demands
 
 app = typer.Typer()
-
-_FROM_ENVIRONMENT = (
-    "The signing key. By default, the one in QUANTLEDGER_SIGNING_KEY, if that is set."
-)
-
-
-def _signing_key(path: Path | None) -> "SigningKey | None":
-    from quantledger.formats import files
-    from quantledger.pipeline.children import SIGNING_KEY_VARIABLE
-    from quantledger.pipeline.envelopes import SigningKey
-
-    if path is not None:
-        if "PRIVATE KEY" in str(path):
-            raise BadInput(f"Give the key's file, or put the key itself in {SIGNING_KEY_VARIABLE}.")
-        return SigningKey(files.read_whole(path, files.MAX_KEY_BYTES, "a key"), str(path))
-    # An empty one is refused later: CI sets a missing secret so, and would publish unsigned.
-    pem = os.environ.get(SIGNING_KEY_VARIABLE)
-    return None if pem is None else SigningKey(os.fsencode(pem), SIGNING_KEY_VARIABLE)
 
 
 def demands(key: Path | None, artifacts: str | None, plan: Path | None) -> "Demands":
@@ -78,7 +59,7 @@ def keygen(
 def receipt(
     output: Output,
     plan: PlanPath = DEFAULT_PLAN,
-    sign: Annotated[Path | None, Option(metavar="NAME.key", help=_FROM_ENVIRONMENT)] = None,
+    sign: KeyPath = None,
     workspace: WorkspacePath = None,
     as_json: AsJson = False,
 ) -> None:
@@ -90,7 +71,7 @@ def receipt(
     from quantledger.pipeline import audits
     from quantledger.pipeline.opening import open_plan
 
-    key = _signing_key(sign)
+    key = signing_key(sign)
     with open_plan(plan, workspace) as (loaded, opened):
         judged = audits.gate(loaded, opened)
         audits.write_receipt(judged, opened, output, key)
@@ -106,21 +87,21 @@ def receipt(
 @app.command(epilog=examples("sign healed.gguf --key release.key"))
 def sign(
     file: Annotated[Path, Argument(metavar="FILE", help="A model, or any other file.")],
-    key: Annotated[Path | None, Option(metavar="NAME.key", help=_FROM_ENVIRONMENT)] = None,
+    key: KeyPath = None,
     as_json: AsJson = False,
 ) -> None:
     """Write FILE.sig, a detached signature that `verify` checks."""
     from quantledger.cli import terminal
     from quantledger.pipeline.receipts import sign_file
 
-    signing_key = _signing_key(key)
-    if signing_key is None:
+    secret = signing_key(key)
+    if secret is None:
         raise BadInput("Give --key NAME.key. `quantledger keygen NAME` makes one.")
-    signature = sign_file(file, signing_key)
+    signature = sign_file(file, secret)
     if as_json:
         terminal.emit({"signature": signature})
     else:
-        terminal.say(f"Wrote {signature}.")
+        terminal.say(f"Wrote {terminal.near(signature)}.")
 
 
 @app.command(

@@ -166,7 +166,7 @@ def apply_patch(
 @app.command(
     "prune-experts",
     epilog=examples(
-        "prune-experts moe.gguf --calibration calibration.txt --share 0.7 -o pruned.gguf"
+        "prune-experts moe.gguf --calibration calibration.txt --share 0.9 -o pruned.gguf"
     ),
 )
 @runs_stages

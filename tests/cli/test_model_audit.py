@@ -277,6 +277,13 @@ def test_kld_labels_a_quant_that_the_ledger_does_not_know(audit):
     assert "Worst tokens" in shown
 
 
+def test_compare_signs_its_receipt(audit):
+    audit("keygen", "me")
+    models = ["reference.gguf", "out/q4.gguf", "out/healed.gguf"]
+    audit("compare", *models, "--ctx", 128, "--text", "heldout", "--sign", "me.key")
+    audit("verify", "compare.receipt.json", "--key", "me.pub", "--artifacts", ".")
+
+
 def test_several_calibration_files_after_one_flag(audit):
     audit(
         "quantize",
