@@ -3,7 +3,7 @@
 from quantledger.cli import terminal
 from quantledger.cli.options import RunOptions
 from quantledger.pipeline.audits import survey_here
-from quantledger.pipeline.estimates import estimate
+from quantledger.pipeline.estimates import estimates
 from quantledger.pipeline.plan import Plan
 from quantledger.pipeline.workspace import Workspace
 from quantledger.reports.text import Table, duration, size
@@ -14,7 +14,7 @@ def show_forecast(plan: Plan, options: RunOptions) -> None:
         survey = survey_here(plan, workspace)
         standings = survey.assess_all()
         stale = [step for step in survey.plan.protocol.steps if standings[step.name].causes]
-        costs = {step.name: estimate(step, survey) for step in stale}
+        costs = estimates(stale, survey)
         spent = workspace.ledger.seconds_spent(plan.account or "") if plan.budget else 0
     seconds = sum(cost.seconds or 0 for cost in costs.values())
     disk = sum(cost.disk or 0 for cost in costs.values())

@@ -5,7 +5,7 @@ import os
 import platform
 import shutil
 import sys
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -65,8 +65,8 @@ class Machine:
         for program in stage.programs():
             variables |= self._variables(program.inherits, skip=tuple(program.env))
             if program.on_path:
-                folders = os.get_exec_path({**os.environ, **program.env})
-                path = os.pathsep.join(str(self._root / folder) for folder in folders)
+                folders = os.get_exec_path(program.env if "PATH" in program.env else None)
+                path = _search_path(self._root, *folders)
                 if (found := shutil.which(program.on_path, path=path)) is None:
                     return None
                 programs[program.on_path] = self._digest(Path(found))
@@ -119,6 +119,12 @@ class Machine:
         if build is None:
             self._cache.keep_memo(memo, build := ask_engine())
         return Identity(engine=EngineBuild.model_validate_json(build), variables=variables)
+
+
+@cache
+def _search_path(root: Path, *folders: str) -> str:
+    """Programs run in the project folder, so relative entries of PATH start from there."""
+    return os.pathsep.join(str(root / folder) for folder in folders)
 
 
 def ask_engine() -> str:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantledger.errors import QuantledgerError, StageFailed, from_os_error
-from quantledger.pipeline.estimates import estimate
+from quantledger.pipeline.estimates import estimates
 from quantledger.pipeline.observer import Action, Observer
 from quantledger.pipeline.workspace import Workspace
 from quantledger.runners.watchdog import default_limits
@@ -53,7 +53,7 @@ def run_in_parallel(run: "Run", slots: int, budget_applies: bool) -> None:
                 if not run.has_work(steps[name]):
                     sorter.done(name)
                     continue
-                known = estimate(steps[name], run.survey).memory
+                known = estimates([steps[name]], run.survey)[name].memory
                 share = known * _MEMORY_MARGIN if known else budget / slots
                 waiting.append((steps[name], share if budget_applies else 0))
             for step, memory in list(waiting):
