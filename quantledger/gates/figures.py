@@ -102,7 +102,7 @@ def _sampled(found: KldMetrics, gate: ThresholdGate, path: str) -> Iterator[tupl
             raise NoEvidence(f'{gate.metric} has no domain "{gate.domain}".{hint}')
         if pool and (figures := getattr(candidate, pool)) is None:
             raise NoEvidence(f'"{candidate.name}" has no {gate.metric}: {_NO_POOL[pool]}.')
-        values = figures.model_dump(exclude={"name", "domains", "per_window", "intervals"})
+        values = dict(figures)
         value = _number(values.get(path), gate.metric, values)
         name = f'{gate.metric} of "{candidate.name}"' + (
             f" in {gate.domain}" if gate.domain else ""

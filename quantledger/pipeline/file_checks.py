@@ -35,11 +35,13 @@ def check_files(wanted: list[Wanted], where: str) -> Check:
     if where.startswith(hub.SCHEME):
         digests = _hub_digests(hub.Address.parse(where))
         method = f"by the sha256 values that the hub states for {where}; nothing was downloaded"
+        no_digest = "the hub states no sha256 for"
     else:
         digests, method = folder_digests(wanted, Path(where)), "hashed again from their bytes"
+        no_digest = f"a link leads out of {where} at"
 
     by_digest = {sha256: path for path, sha256 in digests.items()}
-    faults, matched, renamed, unchecked = [], [], [], []
+    faults, matched, renamed, absent, unread = [], [], [], [], []
     for file in wanted:
         place = next((place for place in file.places if place in digests), None)
         found = digests[place] if place else None
@@ -51,16 +53,20 @@ def check_files(wanted: list[Wanted], where: str) -> Check:
             matched.append(file.path)
             renamed.append(f"{file.path} was found as {by_digest[file.sha256]}.")
         elif file.released:
-            why = "its digest cannot be had there" if place else f"it is not in {where}"
+            why = f"{no_digest} {place}" if place else f"it is not in {where}"
             faults.append(f"The release file {file.path} could not be checked: {why}.")
+        elif place:
+            unread.append(file.path)
         else:
-            unchecked.append(file.path)
+            absent.append(file.path)
     faults += _additions(wanted, where, digests)
     if not matched and not faults:
-        faults.append(f"None of its files is in {where}.")
+        faults.append(f"None of its files could be checked in {where}.")
     details = [*faults, f"Matching, {method}: {_listed(matched) or 'none'}.", *renamed]
-    if unchecked:
-        details.append(f"Not there, so not checked: {_listed(unchecked)}.")
+    if absent:
+        details.append(f"Not there, so not checked: {_listed(absent)}.")
+    if unread:
+        details.append(f"Not checked, because {no_digest} {_listed(unread)}.")
     return Check(name="files", outcome="failed" if faults else "passed", details=details)
 
 

@@ -72,6 +72,13 @@ def test_calibration_anywhere_in_the_lineage_must_be_checked(sim):
     assert failed(sim.verdict("disjoint")) == [UNCHECKED.format(n) for n in ("books", "theirs")]
 
 
+def test_a_declared_ancestor_does_not_hide_a_recorded_one(sim):
+    sim.run("imatrix", "imatrix", weights="base", calibration="books")
+    sim.run("q4", weights="imatrix")
+    sim.model("q4", derived_from=["base"], calibration=[])
+    assert failed(sim.verdict("disjoint")) == [UNCHECKED.format("books")]
+
+
 def test_the_faults_of_every_candidate_are_given(sim):
     sim.model("a")
     sim.model("b")

@@ -154,6 +154,11 @@ def test_windows_from_a_command_tell_nothing_of_domains(sim):
     assert (found.dropped, found.empty_domains) == (0, [])
 
 
+def test_a_summary_of_no_known_score_has_no_clean_figure(sim):
+    sim.summarise("q4", candidates=[candidate("q4", clean=figures())])
+    assert divergence(sim.audit, "quality").candidates[0].clean is None
+
+
 def test_windows_that_recorded_something_else(sim):
     sim.run("windows", "windows", data="text")
     sim.measure("q4")

@@ -71,7 +71,7 @@ def test_only_a_misspelt_metric_gets_a_hint(sim):
 
 
 def test_a_misspelt_stage(sim):
-    sim.run("cont/s")
+    sim.run("cont/")
     assert failed(sim.gate("threshold", metric="cont.words", min=0)) == [
         '"cont.words" is not a stage\'s name, a dot and one of its metrics. Did you mean "count"?'
     ]

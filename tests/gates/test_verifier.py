@@ -7,7 +7,7 @@ import pytest
 
 from quantledger.errors import BadInput, Refused
 from quantledger.ledger.signing import generate_keys
-from quantledger.pipeline.envelopes import SigningKey
+from quantledger.pipeline.envelopes import SigningKey, is_envelope
 from quantledger.pipeline.receipts import TOOL
 from quantledger.pipeline.verify import Demands, sound_receipt, verify
 from quantledger.schemas.lock import Arm, Lock
@@ -100,6 +100,19 @@ def test_a_careless_edit(sim, path):
     with pytest.raises(Refused) as refusal:
         sound_receipt(path)
     assert str(refusal.value) == f"{path} fails its check of content. {reason}"
+
+
+def test_a_forgery_is_not_handed_on_to_be_reported(sim, path):
+    rewrite(sim.receipt(path), lambda s: s["predicate"]["records"][1]["metrics"].update(words=2))
+    with pytest.raises(Refused) as refusal:
+        sound_receipt(path)
+    assert str(refusal.value) == f"{path} fails its check of chain. Record 2 was edited."
+
+
+def test_only_an_envelope_is_taken_for_an_earlier_receipt(sim, path):
+    assert is_envelope(sim.receipt(path))
+    assert not is_envelope(edit_envelope(path, payload="!"))
+    assert not is_envelope(edit_envelope(path, payloadType="text/plain"))
 
 
 def test_json_that_is_no_envelope(path):

@@ -1,11 +1,14 @@
 """One test for each thing that `verify --artifacts` refuses, and for detached signatures."""
 
+from dataclasses import replace
+
 import pytest
 from huggingface_hub import constants
 
 from quantledger.errors import BadInput
 from quantledger.ledger.signing import generate_keys
 from quantledger.pipeline.envelopes import SigningKey
+from quantledger.pipeline.file_checks import Wanted, folder_digests
 from quantledger.pipeline.receipts import sign_file
 from quantledger.pipeline.verify import Demands, sound_receipt, verify
 from tests.fake_hub import REPO, serving
@@ -13,7 +16,7 @@ from tests.gates.simulator import findings, refusals, sha256
 
 MATCHING = "Matching, hashed again from their bytes: {}."
 UNCHECKED = "Not there, so not checked: {}."
-NO_DIGEST = "The release file out/q4.gguf could not be checked: its digest cannot be had there."
+NO_DIGEST = "The release file out/q4.gguf could not be checked: {} q4.gguf."
 
 
 @pytest.fixture
@@ -94,9 +97,17 @@ def test_only_a_release_file_is_found_under_another_name(sim, checked):
     ]
 
 
+def test_only_files_of_the_right_size_are_read_in_the_search_for_a_renamed_one(folder):
+    write(folder, {"same size": "q8", "larger": "base"})
+    wanted = Wanted("q4.gguf", sha256("q4"), 2, released=True, part_of=None)
+    assert folder_digests([wanted], folder) == {"same size": sha256("q8")}
+    write(folder, {"q4.gguf": "q4", "out/q4.gguf": "q4"})
+    assert list(folder_digests([replace(wanted, path="out/q4.gguf")], folder)) == ["out/q4.gguf"]
+
+
 def test_a_folder_with_none_of_the_files(sim, checked, folder):
     sim.release = []
-    assert checked()[:2] == ["failed", f"None of its files is in {folder}."]
+    assert checked()[:2] == ["failed", f"None of its files could be checked in {folder}."]
 
 
 def test_a_folder_that_does_not_exist(checked, folder):
@@ -130,7 +141,14 @@ def test_twenty_files_are_named_and_the_rest_counted(sim, checked, count, end):
 def test_a_link_is_followed_only_within_the_folder(checked, folder):
     write(folder.parent, {"outside": "q4"})
     (folder / "q4.gguf").symlink_to("../outside")
-    assert checked({"inside": "q4"})[:2] == ["failed", NO_DIGEST]
+    (folder / "base.gguf").symlink_to("../outside")
+    why = f"a link leads out of {folder} at"
+    assert checked({"inside": "q4"}) == [
+        "failed",
+        NO_DIGEST.format(why),
+        MATCHING.format("none"),
+        f"Not checked, because {why} base.gguf.",
+    ]
     (folder / "q4.gguf").unlink()
     (folder / "q4.gguf").symlink_to("inside")
     assert checked()[0] == "passed"
@@ -181,7 +199,10 @@ def test_the_hubs_own_digests_are_compared(hub, checked, below):
 
 def test_a_release_file_for_which_the_hub_has_no_digest(hub, checked):
     hub.files, hub.in_git = {"q4.gguf": b"q4", "copy.gguf": b"q4"}, {"q4.gguf"}
-    assert checked(where=f"hf://{REPO}")[:2] == ["failed", NO_DIGEST]
+    assert checked(where=f"hf://{REPO}")[:2] == [
+        "failed",
+        NO_DIGEST.format("the hub states no sha256 for"),
+    ]
 
 
 def test_a_file_added_to_a_released_folder_on_the_hub(sim, hub, checked):
