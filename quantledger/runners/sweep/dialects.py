@@ -194,6 +194,7 @@ class _OllamaLine(Struct):
     error: Any = None
 
 
+_OLLAMA_MOST_REPEATS = 30
 _decode_lines = Decoder(_OllamaLine).decode_lines
 
 
@@ -229,17 +230,25 @@ class Ollama:
             whole, _, pending = (pending + data).rpartition(b"\n")
             for last in _decode_lines(whole):
                 if last.error:
-                    raise _Failed(_ERROR_EVENT)
+                    raise _cut_short(stream, _ERROR_EVENT)
                 if text := last.message.text() if last.message else last.thinking + last.response:
                     stream.texts.append(text)
                     stream.times.append(at)
                 stream.pieces += [piece.token for piece in last.logprobs or ()]
         if not last.done:
-            raise _Failed(_NO_FINAL_EVENT)
+            raise _cut_short(stream, _NO_FINAL_EVENT)
         stream.tokens, stream.prompt_tokens = _counts(last.eval_count, last.prompt_eval_count)
         stream.cached_tokens = last.prompt_eval_cached_count
         if last.eval_duration > 0:
             stream.server_rate = stream.tokens / last.eval_duration * 1e9
+
+
+def _cut_short(stream: Stream, otherwise: str) -> _Failed:
+    """Ollama drops a stream that repeats itself: some versions with an error, some in silence."""
+    end = [text.strip() for text in stream.texts[-_OLLAMA_MOST_REPEATS:]]
+    if len(end) == _OLLAMA_MOST_REPEATS and len(set(end)) == 1:
+        return _Failed("the model kept repeating one token, at which Ollama stops")
+    return _Failed(otherwise)
 
 
 def _chat(prompt: str) -> Any:

@@ -118,6 +118,9 @@ def test_ollama_lines_may_be_split_anywhere():
         (line(response="b"), "no final event"),
         (line(error="the runner died"), "error after HTTP 200"),
         (line(done=True), "no usage"),
+        (line(response=" b") * 31, "kept repeating"),
+        (line(response=" b") * 31 + line(error="prediction aborted"), "kept repeating"),
+        ((line(response="b") + line(response="c")) * 20, "no final event"),
     ],
 )
 def test_an_ollama_stream_that_does_not_end_well_fails(rest, fault):
