@@ -22,6 +22,7 @@ from quantledger.schemas.metrics import KldMetrics, OverlapMetrics, WorstTokens
 
 _CONTEXT_SHOWN = 48
 _WINDOWS_SHOWN = 20
+_HOW_TO_DECLARE = "In a plan, an input can declare its `calibration`: files, or [] for none."
 
 
 def show_logits(done: Done) -> None:
@@ -97,7 +98,9 @@ def _document(done: Done, plan: SinglePlan) -> dict[str, Any]:
 
 def _show_disjoint(verdict: Verdict) -> None:
     outcome = "unchecked" if verdict.outcome == "passed" and verdict.labels else verdict.outcome
-    terminal.checks([Check(name=verdict.gate, outcome=outcome, details=verdict.reasons)])
+    unknown = any(label.text == UNKNOWN_CALIBRATION for label in verdict.labels)
+    details = [*verdict.reasons, _HOW_TO_DECLARE] if unknown else verdict.reasons
+    terminal.checks([Check(name=verdict.gate, outcome=outcome, details=details)])
 
 
 def _labels(done: Done, candidate: str) -> list[str]:

@@ -137,7 +137,7 @@ def heal(
         done.show(
             f"{healed.replaced} of {len(healed.tensors)} solved tensors were replaced.",
             *(
-                f"{count} {kind} tensors are untouched ({reason}); --json lists them."
+                f"Untouched ({reason}): {count} of type {kind}. --json lists them."
                 for (kind, reason), count in untouched.items()
             ),
         )

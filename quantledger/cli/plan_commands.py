@@ -62,7 +62,7 @@ def init(
     if as_json:
         terminal.emit({"plan": output})
     else:
-        terminal.say(f"Wrote {output}. Edit it if you like, then: quantledger run {output}")
+        terminal.say(f"Wrote {output}. Edit it if you like, then: {terminal.how_to_run(output)}")
 
 
 @app.command(

@@ -88,9 +88,12 @@ def checks(found: Sequence[Check]) -> None:
             say(f"  {'':{width}}  {detail}")
 
 
+def how_to_run(plan: Path) -> str:
+    return shlex.join(["quantledger", "run", *([] if plan == DEFAULT_PLAN else [str(plan)])])
+
+
 def advise_run(plan: Path) -> None:
-    named = "" if plan == DEFAULT_PLAN else f" {shlex.quote(str(plan))}"
-    say(f"  Run `quantledger run{named}` to bring these up to date.")
+    say(f"  Run `{how_to_run(plan)}` to bring these up to date.")
 
 
 def verdicts(found: Sequence[Verdict], plan: Path) -> None:

@@ -274,6 +274,7 @@ def test_kld_finds_calibration_in_the_ledger_under_any_name(audit):
 def test_kld_labels_a_quant_that_the_ledger_does_not_know(audit):
     shown = audit("kld", "out/q4.gguf", *KLD, "heldout", "--workspace", "new").out
     assert "q4 (calibration unknown)" in shown
+    assert "an input can declare its `calibration`" in shown
     assert "Worst tokens" in shown
 
 
