@@ -18,6 +18,7 @@ CHUNK_BYTES = 2**18
 FINE_TICK_NS = 20_000_000  # kernels stamp files from a clock that moves every 1 to 10 ms
 COARSE_TICK_NS = 2_020_000_000  # FAT, exFAT and HFS+ keep whole seconds
 WORTH_A_COARSE_WAIT = 2**31
+WORTH_ANNOUNCING = 2**31
 
 
 def version(status: os.stat_result) -> tuple[int, ...]:
@@ -38,8 +39,13 @@ def hash_files(paths: Iterable[Path], cache: "Cache | None" = None) -> dict[Path
     if not unread:
         return digests
 
+    import logging
     from concurrent.futures import ThreadPoolExecutor
 
+    if (total := sum(statuses[path].st_size for path in unread)) >= WORTH_ANNOUNCING:
+        logging.getLogger("quantledger").warning(
+            "Hashing %.1f GiB, starting with %r.", total / 2**30, unread[0].name
+        )
     settled = {path for path in unread if cache and _settle(statuses[path])}
     abandoned = threading.Event()
     with ThreadPoolExecutor(min(len(unread), os.cpu_count() or 1)) as pool:

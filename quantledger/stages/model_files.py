@@ -14,6 +14,7 @@ def shard_digests(job: Job, model: str) -> dict[Path, str]:
     path = job.paths[model]
     known = {file.name: file.sha256 for file in job.artifacts[model].files(path.name)}
     shards = shard_paths(path)
+    # A plan may give one shard alone as plain data, which is how `equivalent` reads `measured`.
     if any(shard.name not in known for shard in shards):
         raise BadInput(f"{path} is a split model, so it cannot be given with `shards = false`")
     return {shard: known[shard.name] for shard in shards}

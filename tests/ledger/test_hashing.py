@@ -42,6 +42,16 @@ def test_a_file_stamped_in_the_future_is_not_cached(tmp_path, monkeypatch):
     assert cache.digest(path.stat()) is None
 
 
+def test_a_long_wait_is_announced_and_a_cached_digest_is_not(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(hashing, "WORTH_ANNOUNCING", 10)
+    cache = Cache(None)
+    for name, size in (("small", 9), ("large", 10)):
+        (tmp_path / name).write_bytes(bytes(size))
+    for name in ("small", "large", "large"):
+        hashing.hash_files([tmp_path / name], cache)
+    assert caplog.messages == ["Hashing 0.0 GiB, starting with 'large'."]
+
+
 def test_a_pipe_is_refused_and_not_waited_on(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(BadInput, match="not a regular file"):
