@@ -151,7 +151,8 @@ class _Expansion:
 
     def _point(self, value: Any, many: bool, renamed: Renamed) -> Any:
         if many and isinstance(listed := as_list(value), list):
-            return self.spread([renamed.get(str(name), name) for name in listed])
+            names: list[Any] = [renamed.get(str(name), name) for name in listed]
+            return self.spread(names)
         if isinstance(value, dict):
             return {key: renamed.get(str(name), name) for key, name in value.items()}
         return renamed.get(str(value), value)

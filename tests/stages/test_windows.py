@@ -136,6 +136,7 @@ def test_a_reply_longer_than_a_window_is_scored_once_in_parts(cut, tmp_path, tok
         (None, CHAT, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", CHAT, "roles must alternate"),
         ("{{ raise_exception(messages[0].content) }}", CHAT, "refuses it: TemplateError$"),
+        ("{{ range(10**9) | list }}", CHAT, "refuses it: OverflowError$"),
         ("{% if %}", CHAT, "unusable"),
         ("{{ messages[0].content }}", CHAT, "does not show each reply"),
         (CHAT_TEMPLATE, CHAT[:1], "no assistant message"),
