@@ -11,7 +11,7 @@ from pathlib import Path
 
 import atheris
 
-from fuzz.harness import fuzz
+from fuzz.harness import fuzz, write_anew
 
 with atheris.instrument_imports(include=["quantledger"]):
     from quantledger.errors import BadInput
@@ -50,7 +50,7 @@ def seeds(path: Path) -> list[bytes]:
 
 
 def check(path: Path, data: bytes) -> None:
-    path.write_bytes(data)
+    write_anew(path, data)
     try:
         (header,) = read_shards(path)
     except BadInput:
@@ -73,7 +73,7 @@ def check(path: Path, data: bytes) -> None:
 
 def _check_rewritten(path: Path, header: Header) -> None:
     layout = lay_out(header.metadata.encoded, list(header.tensors.values()), header.alignment)
-    path.write_bytes(layout.header.ljust(layout.size, b"\0"))
+    write_anew(path, layout.header.ljust(layout.size, b"\0"))
     (again,) = read_shards(path)
     assert again.metadata.encoded == header.metadata.encoded
     assert [tensor.offset for tensor in again.tensors.values()] == layout.offsets

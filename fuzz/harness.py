@@ -8,6 +8,11 @@ from pathlib import Path
 import atheris
 
 
+def write_anew(path: Path, data: bytes) -> None:
+    path.unlink(missing_ok=True)  # truncating a file would wait for the disk each time
+    path.write_bytes(data)
+
+
 def fuzz(check: Callable[[Path, bytes], None], seeds: Callable[[Path], list[bytes]]) -> None:
     """Both get a scratch file. The command line is libFuzzer's: give it a file to replay that."""
     corpus = Path("build/fuzz", Path(sys.argv[0]).stem)

@@ -17,7 +17,7 @@ from typing import Any
 
 import atheris
 
-from fuzz.harness import fuzz
+from fuzz.harness import fuzz, write_anew
 
 with atheris.instrument_imports(include=["quantledger"]):
     from quantledger.errors import BadInput
@@ -57,7 +57,7 @@ def check(path: Path, data: bytes) -> None:
     signed = base64.b64decode(envelope["payload"])
     payload = rest if kind <= PAYLOAD else _edited(DEMO if kind == EDIT_DEMO else SIGNED, rest)
     envelope["payload"] = base64.b64encode(payload).decode()
-    path.write_bytes(rest if kind == FILE else json.dumps(envelope).encode())
+    write_anew(path, rest if kind == FILE else json.dumps(envelope).encode())
     with suppress(BadInput):
         found = verify(path, Demands(key=SIGNED.with_name("key.pub")))
         assert not found.passed or payload == signed
