@@ -1,6 +1,6 @@
 """Times `convert` on real models and compares its output with llama.cpp's own converter's.
 
-    python benchmarks/convert.py DIGESTS.json [--keep FOLDER]
+    python -m benchmarks.convert DIGESTS.json [--keep FOLDER]
 
 DIGESTS.json maps a hub id to its `revision`, its `metadata` and its `tensors`. A tensor is
 "TYPE SHAPE SHA256", and a long metadata value is its `length` and `sha256_of_json_dumps`.
@@ -14,11 +14,11 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from benchmarks.harness import seconds_of
 from quantledger.formats.ggml_types import type_name
 from quantledger.formats.gguf_data import tensor_bytes
 from quantledger.formats.gguf_header import read_header
@@ -56,17 +56,11 @@ def differences(path, expected):
     ]
 
 
-def seconds(work, *arguments):
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
-
-
 def measure(model, expected, output, scratch):
     source = Path(snapshot_download(model, revision=expected["revision"], allow_patterns=FILES))
-    job = Job({"source": source}, {}, output, scratch, os.cpu_count(), lambda done, total: None)
-    converting = seconds(Convert(source="source").run, job)
-    copying = seconds(shutil.copyfile, output, scratch / "copy")
+    job = Job({"source": source}, {}, output, scratch, os.cpu_count())
+    converting = seconds_of(Convert(source="source").run, job)
+    copying = seconds_of(shutil.copyfile, output, scratch / "copy")
     (scratch / "copy").unlink()
     wrong = differences(output, expected)
     print(

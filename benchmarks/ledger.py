@@ -37,7 +37,7 @@ def pad_ledger(records):
     ledger = Ledger(Path(".quantledger/ledger.sqlite"))
     fields = set(Attempt.model_fields)
     real = [Attempt(**entry.record.model_dump(include=fields)) for entry in ledger.history()]
-    with ledger.database.transaction(write=True) as connection:
+    with ledger.database.writing() as connection:
         for n in range(records - len(real)):
             update = {"id": secrets.token_hex(8), "chosen": {"variant": n}}
             extend_chain(connection, real[n % len(real)].model_copy(update=update))

@@ -1,20 +1,16 @@
-"""What the watchdog costs, and how fast it acts. The exit status is 1 if a target is missed.
+"""What the watchdog costs, and how fast it acts."""
 
-python benchmarks/watchdog.py [--runs 20] [--calm-seconds 10]
-"""
-
-import argparse
 import os
-import statistics
 import struct
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import psutil
 
+from benchmarks.harness import benchmark, seconds_of
 from quantledger.runners.watchdog import watch
 from quantledger.schemas.resources import Limits
 
@@ -39,37 +35,34 @@ from quantledger.runners.watchdog import watch
 from quantledger.schemas.resources import Limits
 child = "import os, time; os.setsid() if not os.fork() else time.sleep(60); "
 child += "os.write(1, b'%d\\\\n' % os.getpid()); time.sleep(60)"
-folder = pathlib.Path(sys.argv[1])
+folder = pathlib.Path.cwd()
 watch([sys.executable, "-c", child], cwd=folder, env=os.environ, limits=Limits(),
       log=folder / "log", on_output=lambda stream, chunk: os.write(1, chunk))
 """
 
 
-def run(folder, argv, on_output=None, **limits):
-    log = folder / "log"
-    limits = Limits(**limits)
-    return watch(argv, cwd=folder, env=os.environ, limits=limits, log=log, on_output=on_output)
+def watched(argv, on_output=None, **limits):
+    folder, limits = Path.cwd(), Limits(**limits)
+    return watch(
+        argv, cwd=folder, env=os.environ, limits=limits, log=folder / "log", on_output=on_output
+    )
 
 
-def overhead_ms(folder):
-    began = time.perf_counter()
-    subprocess.run(["true"], check=True)
-    between = time.perf_counter()
-    run(folder, ["true"])
-    return 1000 * ((time.perf_counter() - between) - (between - began))
+def overhead_ms():
+    return 1000 * (seconds_of(watched, ["true"]) - seconds_of(subprocess.check_call, ["true"]))
 
 
-def reaction_ms(folder):
-    (folder / "times").write_bytes(bytes(16))
-    watched = run(folder, [sys.executable, "-I", "-S", "-c", HOG], max_memory=LIMIT)
-    assert watched.trip and watched.trip.limit == "max_memory"
-    crossed, last_alive = struct.unpack_from("dd", (folder / "times").read_bytes())
+def reaction_ms():
+    Path("times").write_bytes(bytes(16))
+    ended = watched([sys.executable, "-I", "-S", "-c", HOG], max_memory=LIMIT)
+    assert ended.trip and ended.trip.limit == "max_memory"
+    crossed, last_alive = struct.unpack_from("dd", Path("times").read_bytes())
     assert crossed, "stopped while still under the limit"
     return 1000 * (last_alive - crossed)
 
 
-def orphan_ms(folder):
-    with subprocess.Popen([sys.executable, "-c", CALLER, folder], stdout=subprocess.PIPE) as caller:
+def orphan_ms():
+    with subprocess.Popen([sys.executable, "-c", CALLER], stdout=subprocess.PIPE) as caller:
         escapee = psutil.Process(int(caller.stdout.readline()))
         began = time.perf_counter()
         caller.kill()
@@ -78,7 +71,7 @@ def orphan_ms(folder):
         return 1000 * (time.perf_counter() - began)
 
 
-def calm_percent(folder, seconds, **limits):
+def calm_percent(seconds, **limits):
     """Of one core, for this process and the guardian together, once the child has settled."""
     marks = []
 
@@ -87,36 +80,18 @@ def calm_percent(folder, seconds, **limits):
         marks.append((time.perf_counter(), time.process_time() + guardian.user + guardian.system))
 
     script = f"sleep 1; echo $PPID; sleep {seconds}; echo $PPID; sleep 1"
-    run(folder, ["sh", "-c", script], mark, **limits)
+    watched(["sh", "-c", script], mark, **limits)
     (began, cpu_before), (ended, cpu_after) = marks
     return 100 * (cpu_after - cpu_before) / (ended - began)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--calm-seconds", type=int, default=10)
-    options = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        run(folder, ["true"])
-
-        def repeated(measure):
-            return [measure(folder) for _ in range(options.runs)]
-
-        seconds = options.calm_seconds
-        rows = [
-            ("added to a command, median ms", statistics.median(repeated(overhead_ms)), 30),
-            ("over the limit until stopped, worst ms", max(repeated(reaction_ms)), 100),
-            ("our SIGKILL until the tree is gone, worst ms", max(repeated(orphan_ms)), 100),
-            ("CPU while calm, % of a core", calm_percent(folder, seconds), 1),
-            ("the same, close to a limit", calm_percent(folder, seconds, max_memory=LIMIT), 1),
-        ]
-    for label, value, target in rows:
-        print(f"{label:46}{value:7.2f}   target {target}{'  MISSED' * (value > target)}")
-    return any(value > target for _, value, target in rows)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+@benchmark
+def measure(runs, calm_seconds):
+    watched(["true"])
+    return {
+        "overhead_ms": median(overhead_ms() for _ in range(runs)),
+        "reaction_ms": max(reaction_ms() for _ in range(runs)),
+        "orphan_ms": max(orphan_ms() for _ in range(runs)),
+        "calm_percent": calm_percent(calm_seconds),
+        "near_percent": calm_percent(calm_seconds, max_memory=LIMIT),
+    }
