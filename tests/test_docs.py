@@ -56,7 +56,7 @@ def stocked(finished, tmp_path_factory):
     project("quantize", "f16.gguf", "--type", "Q8_0", "-o", "q8.gguf")
     project("keygen", "me")
     project("receipt", "-o", "receipt.json", "--sign", "me.key")
-    relabel(project / "q4.gguf", project / "relabelled.gguf", "--general-name", "mine")
+    relabel(project / "q8.gguf", project / "relabelled.gguf", "--general-name", "mine")
     write_ascii_model(project / "model.gguf")
     for name in ("moe.gguf", "granite-f16.gguf"):
         write_tiny_model(project / name, "granitemoe", experts=32)

@@ -84,7 +84,7 @@ def diff(
     raise typer.Exit(0 if found.same else 1)
 
 
-@app.command(epilog=examples("equivalent relabelled.gguf --measured q4.gguf"))
+@app.command(epilog=examples("equivalent relabelled.gguf --measured q8.gguf"))
 @runs_stages
 def equivalent(
     options: RunOptions,

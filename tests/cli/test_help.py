@@ -19,8 +19,8 @@ from tests import stock
 from tests.cli_runner import parse
 from tests.doc_pages import ROOT, CommandLine
 
-GROUPS = {"": (root := typer.main.get_command(app))} | root.commands
-COMMANDS = GROUPS | dict(reference.leaves(root.commands.values()))
+TOP = typer.main.get_command(app)
+COMMANDS = {"": TOP} | TOP.commands | dict(reference.leaves(TOP.commands.values()))
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -43,7 +43,7 @@ def test_a_wrong_example_would_be_noticed(line):
 
 
 def test_every_command_takes_json():
-    leaves = reference.leaves(root.commands.values())
+    leaves = reference.leaves(TOP.commands.values())
     assert [name for name, each in leaves if ["--json"] not in [p.opts for p in each.params]] == []
 
 
