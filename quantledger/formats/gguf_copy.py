@@ -1,17 +1,18 @@
 """Writes a GGUF out of other files' tensors, and proves that each arrived intact."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from quantledger.errors import StageFailed
 from quantledger.formats.gguf_header import DEFAULT_ALIGNMENT, TensorInfo, read_header
 from quantledger.formats.gguf_layout import Described, lay_out
 from quantledger.formats.hashed_file import Part, create, write_parts
-from quantledger.formats.spans import Span, chunks, digest_pair, write_at
+from quantledger.formats.spans import Span, chunks, write_at
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,6 @@ class Excerpt:
         return cls(tensor.name, (*tensor.shape[:-1], len(indices)), tensor.type_id, spans)
 
 
-class Proof(NamedTuple):
-    sha256: str
-    """Of the whole file."""
-    tensors: dict[str, str]
-    """The sha256 of each."""
-
-
 def write_proven_copy(
     path: Path,
     metadata: Mapping[str, bytes],
@@ -53,11 +47,11 @@ def write_proven_copy(
     threads: int,
     progress: Callable[[float, float], None],
     alignment: int = DEFAULT_ALIGNMENT,
-) -> Proof:
-    """Write a GGUF with this encoded metadata and these tensors.
+) -> str:
+    """Write a GGUF with this encoded metadata and these tensors, and return its sha256.
 
     Each tensor is read afresh, through the file's own header, and must have the type, shape and
-    digest of its source.
+    bytes of its source.
     """
     layout = lay_out(metadata, tensors, alignment)
     create(path, layout.size)
@@ -65,7 +59,6 @@ def write_proven_copy(
     header = read_header(path)
     if (header.metadata.encoded, _table(header.tensors.values())) != (metadata, _table(tensors)):
         raise StageFailed(f"{path} was not written correctly: its header differs")
-    digests = {}
 
     def copy(tensor: Excerpt, offset: int) -> None:
         write_at(path, offset, chunks(tensor.spans))
@@ -73,19 +66,16 @@ def write_proven_copy(
         sizes = [span.size for span in tensor.spans]
         starts = accumulate(sizes, initial=header.tensors[tensor.name].offset)
         written = [Span(path, start, size) for start, size in zip(starts, sizes, strict=False)]
-        expected, digests[tensor.name] = digest_pair(tensor.spans, written)
-        if (found := digests[tensor.name]) != expected:
+        if not all(map(operator.eq, chunks(tensor.spans), chunks(written))):
             raise StageFailed(
-                f"{path} was not written correctly: {tensor.name!r} has sha256:{found[:8]}, "
-                f"and its source has sha256:{expected[:8]}"
+                f"{path} was not written correctly: {tensor.name!r} differs from its source"
             )
 
     parts = [
         Part(partial(copy, tensor, offset), offset + tensor.size)
         for tensor, offset in zip(tensors, layout.offsets, strict=True)
     ]
-    sha256 = write_parts(path, parts, threads, lambda done: progress(done, layout.size))
-    return Proof(sha256, digests)
+    return write_parts(path, parts, threads, lambda done: progress(done, layout.size))
 
 
 def _table(tensors: Iterable[Described]) -> list[object]:

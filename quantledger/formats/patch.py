@@ -162,7 +162,7 @@ def write_patch(
         RECIPE_KEY: encode_value(_RECIPE.dump_json(recipe).decode()),
     }
     tensors = list(map(Excerpt.whole, stored))
-    return write_proven_copy(path, metadata, tensors, threads, lambda *_: None).sha256
+    return write_proven_copy(path, metadata, tensors, threads, lambda *_: None)
 
 
 def _loose_bytes(shard: Header) -> int:

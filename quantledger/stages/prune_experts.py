@@ -141,10 +141,10 @@ class PruneExperts(ImatrixOptions):
         ]
         metadata = {**model.metadata.encoded, mixture.count_key: encode_value(keep)}
         metadata.pop("general.size_label", None)  # such as "32x80M"
-        proof = write_proven_copy(
+        sha256 = write_proven_copy(
             job.output, metadata, tensors, job.threads, job.progress, model.alignment
         )
-        job.hashed(job.output, proof.sha256)
+        job.hashed(job.output, sha256)
         covered = [each.covered for each in layers.values() if each.covered is not None]
         return PruneMetrics(
             experts=mixture.experts,

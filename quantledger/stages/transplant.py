@@ -1,6 +1,5 @@
 """transplant: a copy of a model in which the tensors within a declared scope come from a donor."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
@@ -19,7 +18,7 @@ from quantledger.formats.gguf_header import (
 from quantledger.formats.replacements import BASE_KEY
 from quantledger.formats.tensor_list import read_tensor_list
 from quantledger.schemas.artifact import Relation
-from quantledger.schemas.base import Model, Sha256
+from quantledger.schemas.base import Model
 from quantledger.schemas.patterns import Patterns, matching
 from quantledger.stages.base import Job, Stage
 from quantledger.stages.model_files import copy_side_files
@@ -34,16 +33,14 @@ class TransplantMetrics(Model):
     retyped: dict[str, int]
     """How many tensors changed type, by "OLD -> NEW"."""
     untouched: int
-    """Each was read back from the output and has the digest that it has in the base."""
+    """Each was read back from the output and has the bytes that it has in the base."""
     untouched_in_scope: int
     """Those of them that the scope covers and the donor lacks."""
-    untouched_sha256: Sha256
-    """Of one line "DIGEST  NAME" for each of them, in the order of the file."""
 
 
 class Transplant(Stage):
     kind: ClassVar[str] = "transplant"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     suffix: ClassVar[str | None] = ".gguf"
 
     base: Annotated[str, Relation.WEIGHTS]
@@ -84,7 +81,7 @@ class Transplant(Stage):
 
         tensors = [Excerpt.whole(tensor) for tensor in (base.tensors | chosen).values()]
         try:
-            proof = write_proven_copy(
+            sha256 = write_proven_copy(
                 job.output,
                 base.metadata.encoded,
                 tensors,
@@ -95,11 +92,10 @@ class Transplant(Stage):
         except BaseException:
             job.output.unlink(missing_ok=True)
             raise
-        job.hashed(job.output, proof.sha256)
+        job.hashed(job.output, sha256)
         copy_side_files(job, self.base)
 
         untouched = [name for name in base.tensors if name not in chosen]
-        listing = "".join(f"{proof.tensors[name]}  {name}\n" for name in untouched)
         return TransplantMetrics(
             donor=kind,
             replaced=len(chosen),
@@ -107,7 +103,6 @@ class Transplant(Stage):
             retyped=retyped,
             untouched=len(untouched),
             untouched_in_scope=len(scope.intersection(untouched)),
-            untouched_sha256=hashlib.sha256(listing.encode()).hexdigest(),
         )
 
     def _read_base(self, path: Path) -> Header:

@@ -72,12 +72,6 @@ def test_only_the_tensors_in_scope_come_from_the_donor(base, donor, out, monkeyp
     before, theirs = contents(base), contents(donor)
     assert contents(out) == before | {name: theirs[name] for name in taken}
     assert (metrics.replaced, metrics.untouched, metrics.retyped) == (3, len(before) - 3, {})
-    listing = "".join(
-        f"{hashlib.sha256(data).hexdigest()}  {name}\n"
-        for name, (_, data) in before.items()
-        if name not in taken
-    )
-    assert metrics.untouched_sha256 == hashlib.sha256(listing.encode()).hexdigest()
 
 
 def test_a_change_of_type_loads_in_llama_cpp_and_can_be_undone(base, tmp_path, out):
@@ -199,6 +193,6 @@ def test_one_wrong_bit_in_the_written_file_fails_the_proof(base, donor, out, mon
                 file.write(bytes([tensor_bytes(victim)[0] ^ 1]))
 
     monkeypatch.setattr(gguf_copy, "write_at", write_then_damage)
-    with pytest.raises(StageFailed, match=r"'output_norm\.weight' has sha256"):
+    with pytest.raises(StageFailed, match=r"'output_norm\.weight' differs from its source"):
         transplant(base, donor, "ffn_up", out)
     assert not out.exists()
