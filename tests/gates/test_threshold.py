@@ -71,9 +71,9 @@ def test_only_a_misspelt_metric_gets_a_hint(sim):
 
 
 def test_a_misspelt_stage(sim):
-    sim.run("cont/")
-    assert failed(sim.gate("threshold", metric="cont.words", min=0)) == [
-        '"cont.words" is not a stage\'s name, a dot and one of its metrics. Did you mean "count"?'
+    sim.run("cont/a")
+    assert failed(sim.gate("threshold", metric="cont/b.words", min=0)) == [
+        '"cont/b.words" is not a stage\'s name, a dot and one of its metrics. Did you mean "count"?'
     ]
 
 

@@ -311,6 +311,11 @@ def test_no_signature_or_that_of_another_key(sim, path):
     assert "was not signed with the key" in refusals(verify(path, demands))["signature"][0]
 
 
+def test_a_key_that_cannot_sign_is_named(sim, path):
+    with pytest.raises(BadInput, match="mine is not a private key"):
+        sim.receipt(path, SigningKey(b"", "mine"))
+
+
 def lock(**pins):
     frozen = {"time": "2026-01-01", "reason": None, "after_results": False, "changes": []}
     return Lock(format=1, pins=pins, commit=None, committed=[], history=[frozen])
