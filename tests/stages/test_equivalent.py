@@ -44,7 +44,7 @@ def test_figures_carry_over_to_a_split_and_relabelled_file_while_it_is_unchanged
         with Workspace.open(None, project.root) as workspace:
             return audits.gate(load_plan(project / "audit.toml"), workspace).audit
 
-    assert labels(audit()) == []
+    assert list(labels(audit())) == []
     project("run")
     differing = project.records()[0]["metrics"]["differing_keys"]
     assert sorted(differing) == ["general.name", "tokenizer.chat_template"]
@@ -55,9 +55,9 @@ def test_figures_carry_over_to_a_split_and_relabelled_file_while_it_is_unchanged
 
     last = max(project.root.glob("upload-0*"))
     last.write_bytes(last.read_bytes()[:-1] + b"\1")
-    assert labels(audit()) == []
+    assert list(labels(audit())) == []
     assert "These tensors differ" in project("run", status=1).text
-    assert labels(audit()) == []
+    assert list(labels(audit())) == []
 
 
 def test_shards_that_the_record_would_not_name_are_refused(project):
