@@ -25,6 +25,7 @@ from quantledger.stages.heal import Heal
 from quantledger.stages.kld import Kld
 from quantledger.stages.quantize import Quantize
 from quantledger.stages.sample_text import SampleText
+from quantledger.stages.worker import thread_settings
 
 HEALING = ("heal-tensors", "transplant")
 COST_LIMIT = 2.5
@@ -233,7 +234,7 @@ def parse_options():
 
 def main():
     options = parse_options()
-    os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+    os.environ.update(thread_settings(options.threads))
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.work or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)

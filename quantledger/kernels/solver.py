@@ -105,11 +105,12 @@ class Problem:
     weights: Floats
     pull: Floats
 
-    def added_error(self, candidate: Floats) -> float:
-        """The squared error with `candidate` in place of the weights, less ‖E‖²."""
-        change = candidate - self.weights
-        slope = change @ self.hessian.measured
-        return inner(slope, change) - 2 * inner(self.pull, change)
+    def saving(self, old: Floats, new: Floats) -> float:
+        """The squared error with `old` in place of the weights, less that with `new`."""
+        difference = old - new
+        both = old - self.weights
+        both += new - self.weights
+        return inner(difference @ self.hessian.measured, both) - 2 * inner(self.pull, difference)
 
     def best_gain(self, candidate: Floats) -> float:
         """⟨y, ŷ⟩ / ‖ŷ‖², where y is the teacher's output and ŷ the candidate's."""

@@ -62,7 +62,7 @@ class HealOptions(Stage):
 
 class HealTensors(HealOptions):
     kind = kinds.HEAL_TENSORS
-    version = 2
+    version = 3
     suffix = ".gguf"
     private = True
     uses_engine = True

@@ -90,12 +90,12 @@ def test_the_error_from_the_hessian_is_the_error_on_the_tokens(layer):
     inputs, weights = layer
     rng = np.random.default_rng(2)
     drift = rng.normal(0, 0.1, (TOKENS, OUTPUTS)).astype(np.float32)
-    candidate = weights + rng.normal(0, 0.01, weights.shape).astype(np.float32)
+    old, new = (weights + rng.normal(0, s, weights.shape).astype(np.float32) for s in (0.02, 0.01))
 
-    added = problem_of(inputs, weights, drift).added_error(candidate)
+    saving = problem_of(inputs, weights, drift).saving(old, new)
 
-    direct = error(inputs, inputs @ weights.T + drift, candidate)
-    assert added + np.square(drift).sum() == pytest.approx(direct, rel=1e-4)
+    before, after = (error(inputs, inputs @ weights.T + drift, each) for each in (old, new))
+    assert saving == pytest.approx(before - after, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_K"])

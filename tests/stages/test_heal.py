@@ -21,6 +21,8 @@ from quantledger.stages.calibration import calibration_windows
 from quantledger.stages.heal import Heal
 from quantledger.stages.heal_tensors import HealTensors
 from quantledger.stages.healing import fitting, memory, pairing, streams
+from quantledger.stages.healing.first_tokens import FirstTokens
+from quantledger.stages.healing.samples import Product, Routing
 from quantledger.stages.quantize import Quantize
 from quantledger.stages.transplant import Transplant
 from tests.latent_attention import write_latent_attention_model
@@ -28,6 +30,7 @@ from tests.measuring import run_steps, write
 from tests.tiny_models import ARCHITECTURES, sample_text, write_tiny_model
 
 CTX, TOKENS = 64, 2048
+IDLE = SimpleNamespace(wants=lambda node: False)
 
 
 @pytest.fixture(scope="module")
@@ -78,9 +81,11 @@ def heal(tmp_path_factory, text):
     return heal
 
 
-def logits(path, windows):
-    with engine.Model(path, EngineSettings(), 2) as model:
-        context = model.context(tokens=windows.size, sequences=len(windows), outputs=windows.size)
+def logits(path, windows, tap=None, **settings):
+    with engine.Model(path, EngineSettings(**settings), 2) as model:
+        context = model.context(
+            tokens=windows.size, sequences=len(windows), outputs=windows.size, tap=tap
+        )
         return context.run_together(windows, np.ones(windows.shape, bool)).astype(np.float64)
 
 
@@ -162,11 +167,46 @@ def test_the_student_stream_is_the_healed_model(
     floats = run_steps(widen, tmp_path, model=healed.path)[1]["it"]
     windows = calibration_windows([text], engine.Tokenizer(floats), CTX, TOKENS // CTX)
 
-    wanted, found = logits(models.reference, windows), logits(floats, windows)
+    tap = FirstTokens(IDLE, windows, None)
+    wanted, found = logits(models.reference, windows, tap), logits(floats, windows, tap)
 
     head = healed.solved["output.weight"]
     error = np.square(wanted - found).sum() / np.square(wanted).sum()
     assert min(head.error_after, head.error_before) == pytest.approx(error, rel=0.02)
+
+
+@pytest.mark.parametrize("flash_attention", [True, False])
+@pytest.mark.parametrize(("architecture", "bos"), [("llama", None), ("llama", 7), ("gemma2", None)])
+def test_the_end_of_a_window_becomes_first_tokens(make, architecture, bos, flash_attention):
+    windows = np.random.default_rng(0).integers(0, 256, (3, CTX), np.int32)
+    tap = FirstTokens(IDLE, windows, bos)
+
+    def run(windows, tap=None):
+        found = logits(make(architecture).reference, windows, tap, flash_attention=flash_attention)
+        return found.reshape(*windows.shape, -1)
+
+    found = run(tap.windows, tap)
+
+    alone = windows[:, -4:].reshape(-1, 1) if bos is None else np.full((12, 1), bos, np.int32)
+    np.testing.assert_allclose(found[:, -4:], run(alone).reshape(3, 4, -1), atol=0.03)
+    np.testing.assert_allclose(found[:, :-4], run(windows)[:, :-4], atol=0.03)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_the_drift_of_massive_tokens_does_not_spoil_the_fit_to_the_others(routed):
+    rng = np.random.default_rng(0)
+    teacher = rng.normal(size=(2000, 64)).astype(np.float32)
+    teacher[:40, 0] = 5000
+    student = teacher.copy()
+    student[:40, 0] *= rng.uniform(0.2, 1.8, 40)
+    inputs = np.concatenate([teacher, student])
+    site = Routing(inputs[:, None], np.zeros((4000, 1), int), None) if routed else Product(inputs)
+    weights = rng.normal(size=(8, 64)).astype(np.float32)
+
+    sample = site.sample(0)
+    change = sample.hessian.absorb(sample.pull(slice(None), weights))
+
+    assert np.abs(change[:, 1:]).max() < 0.01
 
 
 def test_tensors_in_a_devices_memory_give_the_same_bytes(make, heal, monkeypatch):

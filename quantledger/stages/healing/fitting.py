@@ -7,7 +7,7 @@ import numpy as np
 
 from quantledger.errors import StageFailed
 from quantledger.kernels.grids import GRIDS
-from quantledger.kernels.solver import Problem, Solver
+from quantledger.kernels.solver import Problem, Solver, inner
 from quantledger.stages.healing.pairing import Pair, packed_rows, values
 from quantledger.stages.healing.samples import Site
 from quantledger.stages.healing.solutions import Solution
@@ -27,10 +27,10 @@ def fit(site: Site, pairs: Sequence[Pair], solver: Solver) -> list[Solution]:
             for rows in pair.slabs(expert):
                 weights = values(pair.reference, rows)
                 problem = Problem(sample.hessian, weights, sample.pull(rows, weights))
-                before = problem.added_error(values(pair.quant, rows))
-                _require_finite(pair, before)
+                old = values(pair.quant, rows)
+                _require_finite(pair, inner(old, problem.pull))
                 packed[index][rows], solved = solver.solve(problem, GRIDS[pair.type])
-                savings[index, expert] += before - problem.added_error(solved)
+                savings[index, expert] += problem.saving(old, solved)
         if solver.method == "full":
             fading[sample.places] = FADING * sample.hessian.leverage(sample.inputs)
 
@@ -41,8 +41,8 @@ def fit(site: Site, pairs: Sequence[Pair], solver: Solver) -> list[Solution]:
     ]
 
 
-def _require_finite(pair: Pair, error: float) -> None:
-    if not isfinite(error):
+def _require_finite(pair: Pair, total: float) -> None:
+    if not isfinite(total):
         raise StageFailed(
             f"The values at {pair.name} are NaN or infinite: {pair.quant.path} or "
             f"{pair.reference.path} is damaged there or just before, or the engine overflowed"

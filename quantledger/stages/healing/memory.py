@@ -38,7 +38,8 @@ def _solve_values(use: Use, tokens: int, threads: int) -> int:
     matrices = 5 * min(pair.inputs * pair.outputs, SLAB)
     packed = pair.quant.size  # As many bytes as four tensors that share an input.
     if pair.experts == 1:
-        return squares + matrices + packed + tokens * (pair.inputs + bool(use.route) * pair.outputs)
+        copies = pair.inputs + (pair.outputs if use.route else pair.inputs)
+        return squares + matrices + packed + tokens * copies
     # Any one expert may get every token.
     each = squares + matrices + tokens * (4 * pair.inputs + 3 * pair.outputs)
     return packed + each * (min(threads, pair.experts) if pair.inputs <= NARROW else 1)

@@ -13,6 +13,7 @@ from quantledger.runners.engine import Model, Tokenizer
 from quantledger.runners.watchdog.limits import default_limits
 from quantledger.stages.base import Job
 from quantledger.stages.calibration import calibration_windows
+from quantledger.stages.healing.first_tokens import FirstTokens
 from quantledger.stages.healing.memory import estimate_memory, output_stride
 from quantledger.stages.healing.metrics import HealMetrics
 from quantledger.stages.healing.pairing import is_quantized, pair_tensors
@@ -35,8 +36,8 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
                 f"that {reference} was trained on"
             )
         graph = survey(model, pairs, config.scope(pairs, quant), quant)
-        count = config.tokens // config.ctx
-        windows = calibration_windows(texts, Tokenizer(reference), config.ctx, count)
+        tokenizer = Tokenizer(reference)
+        windows = calibration_windows(texts, tokenizer, config.ctx, config.tokens // config.ctx)
         memory = _memory_if_it_fits(graph, windows, model.vocabulary_size, job, quant)
 
         both = np.concatenate([windows, windows])
@@ -47,10 +48,11 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
             ReplacementWriter(job.output, job.artifacts[config.model].sha256) as writer,
         ):
             healer = Healer(graph.uses, solver, writer, Checkpoint(job.checkpoint), job.progress)
+            tap = FirstTokens(healer, both, tokenizer.bos)
             with model.context(
-                tokens=both.size, sequences=len(both), outputs=int(wanted.sum()), tap=healer
+                tokens=both.size, sequences=len(both), outputs=int(wanted.sum()), tap=tap
             ) as context:
-                context.run_together(both, wanted)
+                context.run_together(tap.windows, wanted)
             if healer.unfinished:
                 raise StageFailed(
                     f"The graph of {reference} changes with the size of the batch: "

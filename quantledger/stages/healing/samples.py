@@ -15,6 +15,8 @@ from quantledger.stages.healing.metrics import Coverage
 from quantledger.stages.healing.pairing import Pair
 
 PRIOR_TOKENS = 256
+MASSIVE = 3.0
+"""No token counts for more than one whose input has this many times the median norm."""
 
 Matrix = Callable[[slice], Floats]
 """Gives a tensor's values, by rows."""
@@ -39,11 +41,22 @@ class Site(Protocol):
     def sample(self, expert: int) -> Sample: ...
 
 
+def _taming(inputs: Floats) -> Floats:
+    """Each token's share, from (tokens, slots, inputs) of both streams: 1 unless it is massive.
+
+    An attention sink can be a thousand times the others, and its drift would drown theirs.
+    """
+    norms = np.sqrt(np.maximum(*np.split(np.vecdot(inputs, inputs).max(axis=1), 2)))
+    most = MASSIVE * np.median(norms) or np.inf
+    shares: Floats = np.reciprocal(np.maximum(1, norms / np.float32(most)))
+    return shares
+
+
 def _sample_of_inputs(
-    places: slice | NDArray[np.intp], teacher: Floats, student: Floats, hessian: Hessian
+    places: slice | NDArray[np.intp], gap: Floats, student: Floats, hessian: Hessian
 ) -> Sample:
-    # E = (teacher - student) · Wᵀ, so this one square matrix gives every weight's pull.
-    cross = (teacher - student).T @ student
+    # E = gap · Wᵀ, so this one square matrix gives every weight's pull.
+    cross = gap.T @ student
     return Sample(places, student, hessian, lambda _, weights: weights @ cross)
 
 
@@ -52,11 +65,18 @@ class Product:
 
     def __init__(self, inputs: Floats) -> None:
         self._teacher, self._student = np.split(inputs, 2)
-        self.rows = len(self._student)
+        self._inputs, self.rows = inputs, len(self._student)
+
+    @cached_property
+    def shares(self) -> Floats:
+        return _taming(self._inputs[:, None])
 
     def sample(self, expert: int) -> Sample:
-        hessian = Hessian(self._student.T @ self._student, self.rows)
-        return _sample_of_inputs(slice(None), self._teacher, self._student, hessian)
+        student, gap = self._student, self._teacher - self._student
+        if self.shares.min() < 1:
+            student = student * self.shares[:, None]
+            gap *= self.shares[:, None]
+        return _sample_of_inputs(slice(None), gap, student, Hessian(student.T @ student, self.rows))
 
     def multiply(self, pair: Pair, reference: Matrix, quant: Matrix, outputs: Floats) -> None:
         teacher, student = np.split(outputs, 2)
@@ -103,10 +123,10 @@ class Routing:
         self._teacher, self._student = np.split(inputs, 2)
         self._teacher_choices, self._student_choices = np.split(choices, 2)
         self.rows = self._student_choices.size
-        self._shares = np.ones(self.rows, np.float32)
+        self._shares = _taming(inputs).repeat(choices.shape[1])
         if mixing is not None:
-            self._shares = np.sqrt(np.abs(np.split(mixing.ravel(), 2)[1]))
-            self._shares /= np.sqrt(np.square(self._shares).mean()) or 1
+            weights = np.abs(np.split(mixing.ravel(), 2)[1])
+            self._shares *= np.sqrt(weights / (weights.mean() or 1))
 
     def coverage(self, experts: int) -> Coverage:
         counts = np.bincount(self._student_choices.ravel(), minlength=experts)
@@ -123,12 +143,12 @@ class Routing:
         theirs, teacher_inputs = _routed(self._teacher, self._teacher_choices, expert)
         agreed, among_theirs = self._agreement(places, theirs)
         # Where the teacher went elsewhere, there is no drift to see.
-        teacher = student.copy()
-        teacher[agreed] = teacher_inputs[among_theirs]
-        for rows in (teacher, student):
+        gap = np.zeros_like(student)
+        gap[agreed] = teacher_inputs[among_theirs] - student[agreed]
+        for rows in (gap, student):
             rows *= self._shares[places, None]
         hessian = Hessian(student.T @ student, len(student) + PRIOR_TOKENS, self._prior)
-        return _sample_of_inputs(places, teacher, student, hessian)
+        return _sample_of_inputs(places, gap, student, hessian)
 
     def multiply(
         self, expert: int, reference: Floats, quant: Floats, fading: Floats, outputs: Floats

@@ -157,8 +157,7 @@ class Healer:
             )
             if use.heal:
                 teacher, student = np.split(rows, 2)
-                shares = np.ones_like(solution.fading)
-                measured = measure_and_fade(teacher, student, shares, solution.fading)
+                measured = measure_and_fade(teacher, student, site.shares, solution.fading)
                 self._record(use, solution, *measured)
 
     def _route(self, use: Use, node: Node) -> None:
