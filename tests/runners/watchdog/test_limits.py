@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from quantledger.runners.watchdog import default_limits, wait_for_headroom
+from quantledger.runners.watchdog.guardian.linux_tree import huge_faults
 from quantledger.runners.watchdog.limits import GIB, limits_for
 from quantledger.schemas.resources import Limits
 from tests.watched import MIB, alive, eventually, python, run
@@ -72,7 +73,12 @@ def test_a_machine_short_from_the_start_is_outside_pressure(tmp_path):
 @pytest.mark.usefixtures("weights")
 @pytest.mark.parametrize("ending", ["os._exit(0)", "time.sleep(0.3)"])
 def test_mapped_weights_are_recorded_and_do_not_trip(tmp_path, ending):
-    watched = run(tmp_path, python(MAP + ending), max_memory=60 * MIB)
+    # The kernel counts huge pages for the whole machine, so wait for a run beside which none came.
+    for _ in range(100):
+        before = huge_faults()
+        watched = run(tmp_path, python(MAP + ending), max_memory=60 * MIB)
+        if huge_faults() == before:
+            break
     assert (watched.exit_status, watched.trip) == (0, None)
     assert watched.usage.peak_memory < 60 * MIB
     assert watched.usage.peak_resident > 145 * MIB

@@ -69,7 +69,7 @@ class Tree(Processes):
     def __init__(self, mark: str) -> None:
         self._prctl = ctypes.CDLL(None).prctl
         self._prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
-        self._huge_faults_before = _huge_faults()
+        self._huge_faults_before = huge_faults()
         self._members: dict[int, int] = {}  # pid -> start time
         self._strangers: set[int] = set()
         self._newest_pid = b""
@@ -127,8 +127,8 @@ class Tree(Processes):
         peak = Memory()
         peak.resident = self._reaper.max_rss << 10
         # The mark includes mapped files. Own memory arrives a page to a fault, and files many.
-        huge_faults = _huge_faults() - self._huge_faults_before
-        faulted_in = self._reaper.faults * PAGE_BYTES + huge_faults * HUGE_PAGE_BYTES
+        huge = huge_faults() - self._huge_faults_before
+        faulted_in = self._reaper.faults * PAGE_BYTES + huge * HUGE_PAGE_BYTES
         peak.own = min(peak.resident - seen.mapped, faulted_in)
         peak.mapped = peak.resident - max(peak.own, seen.own)
         return peak
@@ -168,5 +168,5 @@ class Tree(Processes):
         return None
 
 
-def _huge_faults() -> int:
+def huge_faults() -> int:
     return total(read("/proc/vmstat"), b"thp_fault_alloc ")
