@@ -41,6 +41,7 @@ sampled = { kind = "sample-text", model = "reference", tokens = 512 }
 demo = { kind = "demo-text", model = "reference", tokens = 512 }
 q4 = { kind = "quantize", model = "reference", type = "Q4_0", calibration = "calibration" }
 healed = { kind = "heal", model = "q4", reference = "reference", calibration = "calibration" }
+surveyed = { kind = "heal-survey", model = "q4", reference = "reference" }
 moe-q4 = { kind = "quantize", model = "moe", type = "Q4_0" }
 moe-healed = { kind = "heal", model = "moe-q4", reference = "moe", calibration = "calibration" }
 best = { kind = "select", dev = "quality" }

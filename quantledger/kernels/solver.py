@@ -53,9 +53,9 @@ class Hessian:
     def __init__(self, measured: Floats, tokens: int, prior: Floats | None = None) -> None:
         self.measured = measured
         self._damping = float(np.clip(DAMPING * len(measured) / tokens, *DAMPING_RANGE))
-        self._steering = measured if prior is None else measured + prior
+        self.steering = measured if prior is None else measured + prior
         # Factors are of H over its mean diagonal, so that float32 suits inputs of any magnitude.
-        diagonal = self._steering.diagonal().astype(np.float64)
+        diagonal = self.steering.diagonal().astype(np.float64)
         usual = np.minimum(diagonal, OUTLIER * np.median(diagonal)).mean()
         self._mean = float(usual or diagonal.mean() or 1)
 
@@ -80,7 +80,7 @@ class Hessian:
 
     @cached_property
     def importance(self) -> Floats:
-        return self._steering.diagonal() / np.float32(self._mean) + np.float32(DAMPING_RANGE[0])
+        return self.steering.diagonal() / np.float32(self._mean) + np.float32(DAMPING_RANGE[0])
 
     @cached_property
     def curvature(self) -> Curvature:
@@ -93,7 +93,7 @@ class Hessian:
         return lower.astype(np.float32, copy=False)
 
     def _damped(self, damping: float) -> Floats:
-        damped = self._steering / np.float32(self._mean)
+        damped = self.steering / np.float32(self._mean)
         # The factor keeps float32 positive definite beside a massive channel.
         np.fill_diagonal(damped, damped.diagonal() * np.float32(1.001) + damping)
         return damped
@@ -113,8 +113,8 @@ class Problem:
         return inner(difference @ self.hessian.measured, both) - 2 * inner(self.pull, difference)
 
     def best_gain(self, candidate: Floats) -> float:
-        """⟨y, ŷ⟩ / ‖ŷ‖², where y is the teacher's output and ŷ the candidate's."""
-        response = candidate @ self.hessian.measured
+        """⟨y, ŷ⟩ / ‖ŷ‖² of the teacher's output and the candidate's, the prior's tokens too."""
+        response = candidate @ self.hessian.steering
         power = inner(response, candidate)
         agreement = inner(response, self.weights) + inner(self.pull, candidate)
         return agreement / power if power > 0 else 1.0

@@ -7,6 +7,7 @@ from typing import Annotated
 from quantledger.schemas.artifact import Relation
 from quantledger.schemas.base import Strings
 from quantledger.stages.base import Ancestry, Stage
+from quantledger.stages.heal_survey import HealSurvey
 from quantledger.stages.heal_tensors import HealOptions, HealTensors
 from quantledger.stages.sample_text import DEFAULT_TOKENS, SampleText
 from quantledger.stages.transplant import Transplant
@@ -25,6 +26,8 @@ class Heal(HealOptions):
         steps: dict[str, Stage] = {}
         calibration = self.calibration or ancestry.calibration(self.model)
         if not calibration:
+            options = {key: getattr(self, key) for key in HealOptions.model_fields}
+            steps[f"{name}/survey"] = HealSurvey(**options)
             # At its defaults, so that a plan's own sample-text stage shares the step.
             tokens = self.tokens if self.tokens > DEFAULT_TOKENS["calibration"] else None
             steps[text] = SampleText(model=self.reference, tokens=tokens, engine=self.engine)

@@ -22,11 +22,13 @@ from quantledger.stages.heal import Heal
 from quantledger.stages.heal_tensors import HealTensors
 from quantledger.stages.healing import fitting, memory, pairing, streams
 from quantledger.stages.healing.first_tokens import FirstTokens
+from quantledger.stages.healing.run import surveyed
 from quantledger.stages.healing.samples import Product, Routing
 from quantledger.stages.quantize import Quantize
 from quantledger.stages.transplant import Transplant
 from tests.latent_attention import write_latent_attention_model
 from tests.measuring import run_steps, write
+from tests.recurrent import STATE_VALUES, write_recurrent_model
 from tests.tiny_models import ARCHITECTURES, sample_text, write_tiny_model
 
 CTX, TOKENS = 64, 2048
@@ -176,7 +178,9 @@ def test_the_student_stream_is_the_healed_model(
 
 
 @pytest.mark.parametrize("flash_attention", [True, False])
-@pytest.mark.parametrize(("architecture", "bos"), [("llama", None), ("llama", 7), ("gemma2", None)])
+@pytest.mark.parametrize(
+    ("architecture", "bos"), [("llama", None), ("llama", 7), ("gemma2", None), ("gpt2", None)]
+)
 def test_the_end_of_a_window_becomes_first_tokens(make, architecture, bos, flash_attention):
     windows = np.random.default_rng(0).integers(0, 256, (3, CTX), np.int32)
     tap = FirstTokens(IDLE, windows, bos)
@@ -200,7 +204,11 @@ def test_the_drift_of_massive_tokens_does_not_spoil_the_fit_to_the_others(routed
     student = teacher.copy()
     student[:40, 0] *= rng.uniform(0.2, 1.8, 40)
     inputs = np.concatenate([teacher, student])
-    site = Routing(inputs[:, None], np.zeros((4000, 1), int), None) if routed else Product(inputs)
+    site = (
+        Routing(inputs[:, None], np.zeros((4000, 1), int), None, True)
+        if routed
+        else Product(inputs)
+    )
     weights = rng.normal(size=(8, 64)).astype(np.float32)
 
     sample = site.sample(0)
@@ -438,6 +446,48 @@ def test_settings_that_suit_no_model(settings, cause):
 def test_text_shorter_than_a_window_is_refused(make, heal, tmp_path):
     with pytest.raises(BadInput, match="too short"):
         heal(make(), text=write(tmp_path / "short.txt", "a few words"))
+
+
+def survey_of(models, text, folder):
+    with surveyed(config(HealTensors), job_for(models, text, folder)) as (_, graph):
+        return graph
+
+
+def test_a_model_that_expects_a_first_token(make, heal):
+    models = make(add_bos=True)
+    assert kld_ratio(models, heal(models)) < 0.7
+
+
+def test_a_recurrent_model_heals_and_its_state_is_counted(heal, text, tmp_path):
+    reference = write_recurrent_model(tmp_path / "mamba.gguf")
+    quant = run_steps(Quantize(model="model", type="Q4_0"), tmp_path, model=reference)[1]["it"]
+    models = SimpleNamespace(reference=reference, quant=quant)
+
+    graph = survey_of(models, text, tmp_path)
+
+    assert (graph.cache_width, graph.state_width) == (0, STATE_VALUES)
+    assert kld_ratio(models, heal(models)) < 0.9
+
+
+def test_experts_have_their_router_and_only_the_last_reads_the_others(make, text, tmp_path):
+    uses = survey_of(make("qwen2moe"), text, tmp_path).uses
+
+    routed = {use.pair.name for use in uses if use.router}
+    assert routed == {use.pair.name for use in uses if use.pair.experts > 1}
+    reading = {use.pair.name for use in uses if use.reads_experts}
+    assert reading == {f"blk.{layer}.ffn_down_exps.weight" for layer in (0, 1)}
+
+
+def test_one_routed_token_does_not_decide_an_experts_gain():
+    rng = np.random.default_rng(0)
+    student = rng.normal(size=(500, 1, 64)).astype(np.float32)
+    choices = np.tile(np.arange(500) == 0, 2).astype(int)[:, None]
+    weights = rng.normal(size=(8, 64)).astype(np.float32)
+    sample = Routing(np.concatenate([3 * student, student]), choices, None, False).sample(1)
+
+    problem = solver.Problem(sample.hessian, weights, sample.pull(slice(None), weights))
+
+    assert problem.best_gain(weights) == pytest.approx(1, abs=0.05)
 
 
 def test_work_past_the_memory_limit_is_refused_with_a_count_that_fits(make, heal, text, tmp_path):

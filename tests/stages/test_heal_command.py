@@ -75,6 +75,15 @@ def test_with_no_text_the_reference_writes_its_own(models):
     assert steps["heal/tensors"]["metrics"]["calibration_tokens"] == 12_288
 
 
+def test_work_that_cannot_fit_is_refused_before_any_text_is_written(models):
+    project = models()
+
+    refused = project(*MODELS, "-o", "healed.gguf", "--max-memory", "400MiB", status=2)
+
+    assert "Not even one window fits" in refused.err
+    assert "heal/text" not in {record["stage"] for record in project.records()}
+
+
 def test_a_plan_heals_on_the_text_that_it_quantized_on(models):
     project = models()
     project.plan(PLAN)

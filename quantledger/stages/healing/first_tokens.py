@@ -27,7 +27,10 @@ class FirstTokens:
             self.windows[:, self._alone] = bos
 
     def wants(self, node: Node) -> bool:
-        if node.op in _ATTENTION:
+        if node.op == "GET_ROWS" and node.sources[0].name == "position_embd.weight":
+            with node.sources[1].rewriting() as positions:
+                positions.reshape(self.windows.shape)[:, self._alone] = 0
+        elif node.op in _ATTENTION:
             # Each time, since a graph may have several masks, and a copy of each on a device.
             for source in node.sources:
                 if source.op == "NONE" and "kq_mask" in source.name:

@@ -23,7 +23,7 @@ def estimate_memory(
     """Bytes for the cache, the logits, one layer's activations and the largest solve."""
     tokens = windows * length
     cells = length + -length % CACHE_PADDING
-    cache = 2 * (2 * windows * cells * survey.cache_width)
+    cache = 2 * windows * (2 * cells * survey.cache_width + 4 * survey.state_width)
     logits = 2 * tokens // output_stride(tokens, vocabulary) * vocabulary
     layer = 2 * tokens * max(survey.heads * cells + survey.widest, 4 * survey.widest)
     # The engine's buffer holds one layer or the logits, and these only if the head is reached.

@@ -1,15 +1,16 @@
 """One healing run, from files to replacement tensors."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quantledger.errors import BadInput, Refused, StageFailed
+from quantledger.formats.gguf_header import read_tensors
 from quantledger.formats.replacements import ReplacementWriter
-from quantledger.formats.token_ids import Tokens
 from quantledger.kernels.solver import Solver
-from quantledger.runners.engine import Model, Tokenizer
+from quantledger.runners.engine import Model, Tap, Tokenizer
 from quantledger.runners.watchdog.limits import default_limits
 from quantledger.stages.base import Job
 from quantledger.stages.calibration import calibration_windows
@@ -22,23 +23,30 @@ from quantledger.stages.healing.streams import Healer
 from quantledger.stages.healing.survey import Survey, survey
 
 if TYPE_CHECKING:
-    from quantledger.stages.heal_tensors import HealTensors
+    from quantledger.stages.heal_tensors import HealOptions, HealTensors
 
 
-def heal(config: "HealTensors", job: Job) -> HealMetrics:
+@contextmanager
+def surveyed(config: "HealOptions", job: Job) -> Iterator[tuple[Model, Survey]]:
+    """The reference, and how its graph uses the quant's weights."""
     quant, reference = job.paths[config.model], job.paths[config.reference]
     pairs = pair_tensors(quant, reference)
-    texts = [job.paths[name] for name in config.calibration]
     with Model(reference, config.engine, job.threads) as model:
         if config.ctx > model.trained_length:
             raise BadInput(
                 f"ctx = {config.ctx} is more than the {model.trained_length} tokens "
                 f"that {reference} was trained on"
             )
-        graph = survey(model, pairs, config.scope(pairs, quant), quant)
+        yield model, survey(model, pairs, config.scope(pairs, quant), quant)
+
+
+def heal(config: "HealTensors", job: Job) -> HealMetrics:
+    quant, reference = job.paths[config.model], job.paths[config.reference]
+    texts = [job.paths[name] for name in config.calibration]
+    with surveyed(config, job) as (model, graph):
         tokenizer = Tokenizer(reference)
         windows = calibration_windows(texts, tokenizer, config.ctx, config.tokens // config.ctx)
-        memory = _memory_if_it_fits(graph, windows, model.vocabulary_size, job, quant)
+        memory = memory_if_it_fits(config, job, model, graph, len(windows))
 
         both = np.concatenate([windows, windows])
         wanted = np.zeros(both.shape, np.bool_)
@@ -48,11 +56,14 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
             ReplacementWriter(job.output, job.artifacts[config.model].sha256) as writer,
         ):
             healer = Healer(graph.uses, solver, writer, Checkpoint(job.checkpoint), job.progress)
-            tap = FirstTokens(healer, both, tokenizer.bos)
+            tap: Tap = healer
+            if not graph.state_width:  # No mask makes a recurrent layer forget.
+                tap = FirstTokens(healer, both, tokenizer.bos)
+                both = tap.windows
             with model.context(
                 tokens=both.size, sequences=len(both), outputs=int(wanted.sum()), tap=tap
             ) as context:
-                context.run_together(tap.windows, wanted)
+                context.run_together(both, wanted)
             if healer.unfinished:
                 raise StageFailed(
                     f"The graph of {reference} changes with the size of the batch: "
@@ -64,7 +75,7 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
     return HealMetrics(
         calibration_tokens=windows.size,
         windows=len(windows),
-        reference_quantized=any(is_quantized(pair.reference) for pair in pairs.values()),
+        reference_quantized=any(map(is_quantized, read_tensors(reference).values())),
         estimated_memory=memory,
         replaced=replaced,
         tensors=healer.solved,
@@ -72,17 +83,20 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
     )
 
 
-def _memory_if_it_fits(
-    graph: Survey, windows: Tokens, vocabulary: int, job: Job, quant: Path
+def memory_if_it_fits(
+    config: "HealOptions", job: Job, model: Model, graph: Survey, windows: int
 ) -> int:
     budget = default_limits(job.limits).max_memory
-    length, counts = windows.shape[1], range(1, len(windows) + 1)
-    needs = [estimate_memory(graph, count, length, vocabulary, job.threads) for count in counts]
+    needs = [
+        estimate_memory(graph, count, config.ctx, model.vocabulary_size, job.threads)
+        for count in range(1, windows + 1)
+    ]
     if budget is None or needs[-1] <= budget:
         return needs[-1]
     fitting = [count for count, need in enumerate(needs, 1) if need <= budget]
-    advice = f"tokens = {fitting[-1] * length} fits" if fitting else "Not even one window fits"
+    advice = f"tokens = {fitting[-1] * config.ctx} fits" if fitting else "Not even one window fits"
     raise BadInput(
-        f"Healing {quant} on {windows.size} tokens needs about {needs[-1] / 2**30:.1f} GiB "
-        f"of memory, and the limit is {budget / 2**30:.1f} GiB. {advice}."
+        f"Healing {job.paths[config.model]} on {windows * config.ctx} tokens needs about "
+        f"{needs[-1] / 2**30:.1f} GiB of memory, and the limit is {budget / 2**30:.1f} GiB. "
+        f"{advice}."
     )

@@ -119,7 +119,10 @@ class Routing:
     for it, by which the slot's squared error counts. A row of the output is one slot of one token.
     """
 
-    def __init__(self, inputs: Floats, choices: NDArray[np.int32], mixing: Floats | None) -> None:
+    def __init__(
+        self, inputs: Floats, choices: NDArray[np.int32], mixing: Floats | None, own_channels: bool
+    ) -> None:
+        self._own_channels = own_channels
         self._teacher, self._student = np.split(inputs, 2)
         self._teacher_choices, self._student_choices = np.split(choices, 2)
         self.rows = self._student_choices.size
@@ -175,8 +178,8 @@ class Routing:
 
     @cached_property
     def _prior(self) -> Floats:
-        tokens, slots, width = self._student.shape
-        if slots == 1:
+        tokens, _, width = self._student.shape
+        if not self._own_channels:
             pooled = self._student[:, 0]
             return (pooled.T @ pooled) * np.float32(PRIOR_TOKENS / tokens)
         # Each expert has channels of its own, so only their usual magnitude carries over.

@@ -162,7 +162,8 @@ class Healer:
 
     def _route(self, use: Use, node: Node) -> None:
         pair, (_, inputs, choices) = use.pair, node.sources
-        site = Routing(inputs.read()[0], choices.read()[0, 0], self._mixing if use.router else None)
+        mixing = self._mixing if use.router else None
+        site = Routing(inputs.read()[0], choices.read()[0, 0], mixing, use.reads_experts)
         solution = self._solution(use, site)
         measured = np.zeros((pair.experts, 2))
 

@@ -32,6 +32,8 @@ class Use:
     """The same number for all the products that read the same input."""
     router: str | None
     """For experts, the earlier node that holds the weights by which their outputs are mixed."""
+    reads_experts: bool
+    """Whether these experts read what others gave, so that each has channels of its own."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Survey:
     untouched: list[UntouchedTensor]
     cache_width: int
     """Values that the cache holds for each token."""
+    state_width: int
+    """Values that recurrent layers hold for each sequence."""
     heads: int
     widest: int
     """The most values for each token in a product's input or output, logits aside."""
@@ -112,6 +116,7 @@ def survey(model: Model, pairs: Mapping[str, Pair], in_scope: set[str], quant: P
             _route(vertex) if pair.name in healed else (),
             operands.setdefault(tuple(vertex.sources[1:]), len(operands)),
             _router(vertex, graph),
+            _reads_experts(vertex),
         )
         for pair, vertex in followed
     ]
@@ -119,11 +124,13 @@ def survey(model: Model, pairs: Mapping[str, Pair], in_scope: set[str], quant: P
         uses.pop()
 
     caches = [v for v in graph if v.op == "NONE" and v.name.startswith("cache_")]
+    states = [cache for cache in caches if cache.name.startswith(("cache_r_", "cache_s_"))]
     products = [v for v in graph if v.op.startswith("MUL_MAT") and v.sources[0].name in pairs]
     return Survey(
         uses,
         untouched,
-        cache_width=sum(prod(cache.shape) for cache in caches) // (2 * CACHE_PADDING),
+        cache_width=sum(prod(v.shape) for v in caches if v not in states) // (2 * CACHE_PADDING),
+        state_width=sum(prod(state.shape) for state in states) // 2,
         heads=max((v.shape[1] for v in graph if v.op == "SOFT_MAX" and v.shape[0] > 1), default=0),
         widest=max(
             max(prod(v.shape), prod(v.sources[1].shape)) // _tokens(v)
@@ -179,6 +186,14 @@ def _router(product: _Vertex, graph: Sequence[_Vertex]) -> str | None:
         if vertex.op == "MUL" and (factor := vertex.sources[1]).shape == (*product.shape[:-1], 1):
             return factor.name if graph.index(factor) < place else None
     return None
+
+
+def _reads_experts(product: _Vertex) -> bool:
+    if product.op != "MUL_MAT_ID":
+        return False
+    _, inputs, choices = product.sources
+    first = next(reader for reader in choices.readers if reader.op == "MUL_MAT_ID")
+    return first.sources[1] is not inputs
 
 
 def _route(product: _Vertex) -> tuple[str, ...]:
