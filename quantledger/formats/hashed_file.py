@@ -3,6 +3,7 @@
 The digest is of what is read back from the file, never of what was meant to be written.
 """
 
+import errno
 import hashlib
 import os
 import sys
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from quantledger.formats.spans import Span, chunks, thread_pool
 
 _SECONDS_BETWEEN_FLUSHES = 0.1
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Part(NamedTuple):
@@ -29,7 +31,11 @@ def create(path: Path, size: int) -> None:
         file.truncate(size)
         if sys.platform == "linux" and size:
             # Reserved blocks are quicker to fill, and a full disk shows before any work is done.
-            os.posix_fallocate(file.fileno(), 0, size)
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno in _NO_ROOM:  # Any other means that this file system cannot reserve.
+                    raise
 
 
 def write_parts(

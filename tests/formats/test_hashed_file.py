@@ -1,11 +1,13 @@
+import errno
 import hashlib
+import os
 import random
 import time
 from functools import partial
 
 import pytest
 
-from quantledger.formats.hashed_file import Part, write_parts
+from quantledger.formats.hashed_file import Part, create, write_parts
 from quantledger.formats.spans import write_at
 
 
@@ -33,3 +35,13 @@ def test_a_part_that_fails_fails_the_file(tmp_path):
     (path := tmp_path / "f").write_bytes(bytes(8))
     with pytest.raises(FileNotFoundError):
         write_parts(path, [Part(partial(write_at, tmp_path / "absent", 0, []), 8)], 2, print)
+
+
+@pytest.mark.parametrize("code", [errno.EBADF, errno.EOPNOTSUPP])
+def test_a_file_system_that_cannot_reserve_space_still_gets_the_file(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "posix_fallocate", refuse, raising=False)
+    create(tmp_path / "f", 100)
+    assert (tmp_path / "f").read_bytes() == bytes(100)
