@@ -29,6 +29,6 @@ def signing_key(path: Path | None) -> "SigningKey | None":
         if "PRIVATE KEY" in str(path):
             raise BadInput(f"Give the key's file, or put the key itself in {SIGNING_KEY_VARIABLE}.")
         return SigningKey(files.read_whole(path, files.MAX_KEY_BYTES, "a key"), str(path))
-    # An empty one is refused later: CI sets a missing secret so, and would publish unsigned.
+    # An empty one is refused too: CI sets a missing secret so, and would publish unsigned.
     pem = os.environ.get(SIGNING_KEY_VARIABLE)
     return None if pem is None else SigningKey(os.fsencode(pem), SIGNING_KEY_VARIABLE)

@@ -21,6 +21,9 @@ class SigningKey:
     pem: bytes
     name: str
 
+    def __post_init__(self) -> None:
+        seal(b"", self)  # A wrong key is refused now, and not after hours of measuring.
+
 
 @dataclass(frozen=True)
 class Sealed:

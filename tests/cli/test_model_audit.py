@@ -278,6 +278,12 @@ def test_kld_labels_a_quant_that_the_ledger_does_not_know(audit):
     assert "Worst tokens" in shown
 
 
+def test_compare_refuses_a_wrong_key_before_it_measures(project):
+    project("keygen", "me")
+    refused = project("compare", "a.gguf", "b.gguf", "--text", "t", "--sign", "me.pub", status=2)
+    assert "me.pub is not a private key" in refused.err
+
+
 def test_compare_signs_its_receipt(audit):
     audit("keygen", "me")
     models = ["reference.gguf", "out/q4.gguf", "out/healed.gguf"]
