@@ -111,6 +111,8 @@ def fetch(table: FileTable, revision: str | None) -> tuple[Location, str]:
     try:
         current_revision(address)
     except BadInput as refusal:
+        if not (address.is_pinned or isinstance(refusal, HubUnreachable)):
+            raise  # The cache may hold an older commit.
         try:
             location, commit = _snapshot(address, table, offline=True)
             if location.path.is_dir():  # with no list of files, a part would pass for the whole

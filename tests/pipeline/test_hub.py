@@ -156,6 +156,14 @@ def test_only_a_hub_that_gives_no_answer_counts_as_offline(here, answer, kind, m
     assert raised.type is kind
 
 
+def test_after_a_refusal_the_cache_serves_only_a_named_commit(here):
+    cached = fetch("/config.json")
+    here.every_answer = (401, b"", {"X-Error-Message": "Invalid credentials"})
+    assert fetch("/config.json", here.commit) == cached
+    with pytest.raises(BadInput, match="Invalid credentials"):
+        fetch("/config.json")
+
+
 def test_a_gate_stops_downloads_and_hides_digests(here):
     here.gated = True
     with pytest.raises(BadInput, match="is gated"):
