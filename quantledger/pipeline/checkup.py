@@ -27,7 +27,6 @@ ROOMY_BYTES = 2 << 30
 """Enough for the demo's download, models and reference logits."""
 
 _PIP = f"{shlex.quote(sys.executable)} -m pip install"
-_REBUILD = f"{_PIP} --force-reinstall --no-deps --no-cache-dir llama-cpp-python"
 _GET_LLAMA_CPP = "brew install llama.cpp, or: conda install -c conda-forge llama.cpp"
 _PROGRAMS = {
     "git": ("to tie records and locks to a commit", "Install git with your package manager."),
@@ -81,19 +80,24 @@ def _engine() -> Iterator[Condition]:
     try:
         build = EngineBuild.model_validate_json(ask_engine())
     except StageFailed as error:
-        yield Condition(name="engine", state="broken", found=str(error), fix=_REBUILD)
+        yield Condition(name="engine", state="broken", found=str(error), fix=_rebuild())
         return
     yield Condition(name="engine", state="ok", found=f"{build.name} {build.version}")
     yield _backend(build)
     yield Condition(name="build flags", state="ok", found=build.build_flags)
 
 
+def _rebuild() -> str:
+    pinned = f"llama-cpp-python=={metadata.version('llama-cpp-python')}"
+    return f"{_PIP} --force-reinstall --no-deps --no-cache-dir {pinned}"
+
+
 def _backend(build: EngineBuild) -> Condition:
     fix = None
     if build.backend == "CPU" and sys.platform == "darwin":
-        fix = f"On Apple silicon, with an arm64 Python: {_REBUILD}"
+        fix = f"On Apple silicon, with an arm64 Python: {_rebuild()}"
     elif build.backend == "CPU" and shutil.which("nvidia-smi"):
-        fix = f"CMAKE_ARGS=-DGGML_CUDA=on {_REBUILD}"
+        fix = f"CMAKE_ARGS=-DGGML_CUDA=on {_rebuild()}"
     found = "CPU alone, though there seems to be a GPU." if fix else build.backend
     return Condition(name="back end", state="lacking" if fix else "ok", found=found, fix=fix)
 
