@@ -26,10 +26,11 @@ _SECONDS_BETWEEN_SAMPLES = 0.02
 def benchmark(measure: Callable[..., dict]) -> Callable[..., dict]:
     """Run it in an empty folder, and write its figures to the stage's output too."""
 
-    # The first two are inputs only so that a change to them makes the figures stale.
-    def stage(package: Path, harness: Path, output: Path, **given: object) -> dict:
+    def stage(output: Path, **given: object) -> dict:
+        # The others are inputs only so that a change to them makes the figures stale.
+        used = {name: value for name, value in given.items() if not name.startswith("_")}
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            figures = measure(**given)
+            figures = measure(**used)
         output.write_text(json.dumps(figures, indent=2) + "\n")
         return figures
 

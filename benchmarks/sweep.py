@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import QUANTLEDGER, benchmark, run
+from quantledger.errors import StageFailed
 from tests.scripted_server import honest, serving
 from tests.tiny_models import sample_text
 
@@ -57,6 +58,8 @@ def trial(tool, streams, tokens):
 def one_round(tool, streams):
     """CPU per token is the slope between two lengths, so that start-up counts for neither tool."""
     (early, less, few), (late, more, many) = (trial(tool, streams, n) for n in (SHORT, LONG))
+    if more <= less:
+        raise StageFailed("More tokens took no more CPU time: the machine is too noisy.")
     return {"error_ms": (early + late) / 2, "cpu_us": 1e6 * (more - less) / (many - few)}
 
 
