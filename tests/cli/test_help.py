@@ -80,6 +80,8 @@ def typed_into(shell, keys, project, until):
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
 def test_a_shell_completes_commands_options_and_files(project, shell):
     project.write(".zshrc", "")
+    # Without this, fish leaves a process behind that reads every manual page.
+    (project / ".local/share/fish/generated_completions").mkdir(parents=True)
     project.write("some-model.gguf", "")
     installing = "quantledger --install-completion; exit\n"
     assert "installed in" in typed_into(shell, installing, project, "installed in")
