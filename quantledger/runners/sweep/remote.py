@@ -56,7 +56,11 @@ class Remote:
         most_bytes = (demand.max_tokens + 64) * _BYTES_PER_TOKEN
         self._client = Client(headers, access.proxy, demand.timeout, most_bytes)
         self._control = httpx2.Client(
-            headers=headers, trust_env=access.proxy, timeout=demand.timeout
+            headers=headers,
+            trust_env=access.proxy,
+            timeout=demand.timeout,
+            # llama-server's router may close a connection that it offered to keep.
+            limits=httpx2.Limits(max_keepalive_connections=0),
         )
 
     def weights(self) -> list[Path]:
