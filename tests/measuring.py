@@ -10,7 +10,9 @@ from tests.stage_runner import run_step
 def run_steps(stage, folder, calibrated_on=None, **paths):
     """Return the metrics and the output path of each step, by name. The stage is called `it`."""
     calibration = calibrated_on or {}
-    ancestry = SimpleNamespace(calibration=lambda name: calibration.get(name, []))
+    ancestry = SimpleNamespace(
+        calibration=lambda name: calibration.get(name, []), calibration_is_known=lambda *_: True
+    )
     folder.mkdir(exist_ok=True)
     stage.check(paths)
     metrics = {}

@@ -23,7 +23,8 @@ def test_no_result_changes_without_a_new_version(today):
         now = today["steps"][name]
         same = all(now[key] == step[key] for key in ("version", "defaults"))
         assert same, f"{name} is new work: run `python -m tests.golden`"
-        assert now["figure"] == pytest.approx(step["figure"], rel=0.2), name
+        expected = step["figure"] and pytest.approx(step["figure"], rel=0.2)
+        assert now["figure"] == expected, name
 
 
 def test_a_changed_result_would_be_noticed():

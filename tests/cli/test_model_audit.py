@@ -162,7 +162,10 @@ def test_a_command_that_makes_a_model_must_declare_its_calibration(audit):
     audit("run", status=1)
     assert 'does not say what "mine"' in why_failed(audit, "disjoint")
     audit.plan(audit.read("audit.toml") + "calibration = []")
-    assert ran(audit) == []
+    before = len(audit.records())
+    audit("run")
+    # Nothing is measured again: the summary alone gains the figures of clean windows.
+    assert [record["kind"] for record in audit.records()[before:]] == ["kld-summary"]
 
 
 def test_a_model_is_not_its_own_reference(audit):
