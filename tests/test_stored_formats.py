@@ -25,3 +25,9 @@ def test_its_ledger_lock_and_receipt_still_hold(project, stored):
         "verify", receipt, "--key", stored / "key.pub", "--plan", "audit.toml", "--artifacts", "."
     )
     assert "# Audit passed" in project("report", receipt).out
+
+
+@pytest.mark.parametrize("stored", RELEASES, ids=lambda folder: folder.name)
+def test_its_patch_still_applies(project, stored):
+    project("patch", "apply", stored / "base.gguf", stored / "patch.gguf", "-o", "result.gguf")
+    assert (project / "result.gguf").read_bytes() == (stored / "result.gguf").read_bytes()
