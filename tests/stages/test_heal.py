@@ -169,7 +169,7 @@ def test_the_student_stream_is_the_healed_model(
     floats = run_steps(widen, tmp_path, model=healed.path)[1]["it"]
     windows = calibration_windows([text], engine.Tokenizer(floats), CTX, TOKENS // CTX)
 
-    tap = FirstTokens(IDLE, windows, None)
+    tap = None if architecture == "gpt2" else FirstTokens(IDLE, CTX)
     wanted, found = logits(models.reference, windows, tap), logits(floats, windows, tap)
 
     head = healed.solved["output.weight"]
@@ -178,21 +178,18 @@ def test_the_student_stream_is_the_healed_model(
 
 
 @pytest.mark.parametrize("flash_attention", [True, False])
-@pytest.mark.parametrize(
-    ("architecture", "bos"), [("llama", None), ("llama", 7), ("gemma2", None), ("gpt2", None)]
-)
-def test_the_end_of_a_window_becomes_first_tokens(make, architecture, bos, flash_attention):
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_the_end_of_a_window_becomes_first_tokens(make, architecture, flash_attention):
     windows = np.random.default_rng(0).integers(0, 256, (3, CTX), np.int32)
-    tap = FirstTokens(IDLE, windows, bos)
 
     def run(windows, tap=None):
         found = logits(make(architecture).reference, windows, tap, flash_attention=flash_attention)
         return found.reshape(*windows.shape, -1)
 
-    found = run(tap.windows, tap)
+    found = run(windows, FirstTokens(IDLE, CTX))
 
-    alone = windows[:, -4:].reshape(-1, 1) if bos is None else np.full((12, 1), bos, np.int32)
-    np.testing.assert_allclose(found[:, -4:], run(alone).reshape(3, 4, -1), atol=0.03)
+    alone = run(windows[:, -4:].reshape(-1, 1)).reshape(3, 4, -1)
+    np.testing.assert_allclose(found[:, -4:], alone, atol=0.03)
     np.testing.assert_allclose(found[:, :-4], run(windows)[:, :-4], atol=0.03)
 
 
@@ -465,7 +462,7 @@ def test_a_recurrent_model_heals_and_its_state_is_counted(heal, text, tmp_path):
 
     graph = survey_of(models, text, tmp_path)
 
-    assert (graph.cache_width, graph.state_width) == (0, STATE_VALUES)
+    assert (graph.cache_width, graph.state_width, graph.mask_restarts) == (0, STATE_VALUES, False)
     assert kld_ratio(models, heal(models)) < 0.9
 
 

@@ -1,12 +1,11 @@
 """Turns the end of each window into more first tokens.
 
 A model makes its first token an attention sink, which every later token leans on, and a few weights
-exist only to do that. One token in a window is too little to fit them to.
+exist only to do that. Where any token may come first, one in a window is too little to fit them to.
 """
 
 import numpy as np
 
-from quantledger.formats.token_ids import Tokens
 from quantledger.runners.engine import Node, Tap
 
 ONE_IN = 16
@@ -17,20 +16,11 @@ _ATTENTION = ("FLASH_ATTN_EXT", "SOFT_MAX")
 class FirstTokens:
     """Wraps a tap, and masks attention so that each window's last tokens see only themselves."""
 
-    def __init__(self, tap: Tap, windows: Tokens, bos: int | None) -> None:
-        self._tap = tap
-        self._length = windows.shape[1]
-        self._alone = range(self._length - self._length // ONE_IN, self._length)
-        self.windows = windows.copy()
-        """The tokens to run."""
-        if bos is not None:
-            self.windows[:, self._alone] = bos
+    def __init__(self, tap: Tap, length: int) -> None:
+        self._tap, self._length = tap, length
 
     def wants(self, node: Node) -> bool:
-        if node.op == "GET_ROWS" and node.sources[0].name == "position_embd.weight":
-            with node.sources[1].rewriting() as positions:
-                positions.reshape(self.windows.shape)[:, self._alone] = 0
-        elif node.op in _ATTENTION:
+        if node.op in _ATTENTION:
             # Each time, since a graph may have several masks, and a copy of each on a device.
             for source in node.sources:
                 if source.op == "NONE" and "kq_mask" in source.name:
@@ -42,6 +32,6 @@ class FirstTokens:
 
     def _isolate(self, mask: Node) -> None:
         with mask.rewriting() as rows:
-            by_window = rows.reshape(len(self.windows), self._length, -1)
-            for position in self._alone:
+            by_window = rows.reshape(-1, self._length, rows.shape[1])
+            for position in range(self._length - self._length // ONE_IN, self._length):
                 by_window[:, position, :position] = -np.inf

@@ -56,10 +56,9 @@ def heal(config: "HealTensors", job: Job) -> HealMetrics:
             ReplacementWriter(job.output, job.artifacts[config.model].sha256) as writer,
         ):
             healer = Healer(graph.uses, solver, writer, Checkpoint(job.checkpoint), job.progress)
-            tap: Tap = healer
-            if not graph.state_width:  # No mask makes a recurrent layer forget.
-                tap = FirstTokens(healer, both, tokenizer.bos)
-                both = tap.windows
+            # After BOS, every window has the same sink, and more of it would teach nothing.
+            varied = tokenizer.bos is None and graph.mask_restarts
+            tap: Tap = FirstTokens(healer, config.ctx) if varied else healer
             with model.context(
                 tokens=both.size, sequences=len(both), outputs=int(wanted.sum()), tap=tap
             ) as context:

@@ -45,6 +45,8 @@ class Survey:
     """Values that the cache holds for each token."""
     state_width: int
     """Values that recurrent layers hold for each sequence."""
+    mask_restarts: bool
+    """Whether a token that attends only to itself is a first token: no state, no position table."""
     heads: int
     widest: int
     """The most values for each token in a product's input or output, logits aside."""
@@ -131,6 +133,7 @@ def survey(model: Model, pairs: Mapping[str, Pair], in_scope: set[str], quant: P
         untouched,
         cache_width=sum(prod(v.shape) for v in caches if v not in states) // (2 * CACHE_PADDING),
         state_width=sum(prod(state.shape) for state in states) // 2,
+        mask_restarts=not states and "position_embd.weight" not in pairs,
         heads=max((v.shape[1] for v in graph if v.op == "SOFT_MAX" and v.shape[0] > 1), default=0),
         widest=max(
             max(prod(v.shape), prod(v.sources[1].shape)) // _tokens(v)
