@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -41,3 +42,9 @@ def audited(finished, project):
     """A copy of a real audit of a tiny model, which has been run."""
     shutil.copytree(finished.root, project.root, dirs_exist_ok=True)
     return project
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the children that tests interrupt
+    # would inherit that. A handler is reset to the default in them.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -131,8 +131,6 @@ def test_sigkill_before_each_change_while_a_result_is_restored(project):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_run_that_is_ended_shows_as_interrupted(done, ending):
-    # A shell's background job ignores SIGINT, and its children would too.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     script = done.read("upper.sh")
     done.write("upper.sh", HANGING)
     process = done.start("run")
