@@ -10,7 +10,7 @@ import rfc8785
 
 from quantledger.errors import BadInput
 from quantledger.formats.files import read_whole, too_large
-from quantledger.formats.parse_limits import require_few_values, require_shallow, too_deep
+from quantledger.formats.parse_limits import parse_shallow, require_few_values
 
 MAX_BYTES = 256 << 20
 MAX_VALUES = 1 << 24
@@ -42,13 +42,9 @@ def parse_within_limits(data: bytes | str, name: str, **hooks: Any) -> Any:
         raise BadInput(f"{name} is empty.")
     require_few_values(data, VALUE_MARKS, MAX_VALUES, name)
     try:
-        value = json.loads(data, **hooks)
-    except RecursionError:
-        raise too_deep(name, MAX_DEPTH) from None
+        return parse_shallow(lambda: json.loads(data, **hooks), MAX_DEPTH, name)
     except ValueError as error:
         raise BadInput(f"{name} is not valid JSON: {error}.") from None
-    require_shallow(value, MAX_DEPTH, name)
-    return value
 
 
 def canonical(value: Any) -> bytes:

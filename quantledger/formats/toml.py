@@ -8,7 +8,7 @@ from typing import Any
 
 from quantledger.errors import BadInput
 from quantledger.formats.files import read_text
-from quantledger.formats.parse_limits import require_few_values, require_shallow, too_deep
+from quantledger.formats.parse_limits import parse_shallow, require_few_values, too_deep
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 1 << 18
@@ -28,13 +28,9 @@ def parse_toml(text: str, name: str) -> dict[str, Any]:
     if _DEEP_KEY.search(text):
         raise too_deep(name, MAX_DEPTH)
     try:
-        document = tomllib.loads(text)
-    except RecursionError:
-        raise too_deep(name, MAX_DEPTH) from None
+        return parse_shallow(lambda: tomllib.loads(text), MAX_DEPTH, name)
     except ValueError as error:
         raise BadInput(f"{name} is not valid TOML: {error}.{_look_alike(text, error)}") from None
-    require_shallow(document, MAX_DEPTH, name)
-    return document
 
 
 def _look_alike(text: str, error: ValueError) -> str:
