@@ -73,9 +73,8 @@ def test_before_an_exception_goes_on(tmp_path, error):
     ],
 )
 def test_when_quantledger_is_signalled(tmp_path, number, kind):
-    restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     with subprocess.Popen(
-        [sys.executable, "-c", restore + CALLER, kind, tmp_path, *LINGERING],
+        [sys.executable, "-c", CALLER, kind, tmp_path, *LINGERING],
         cwd=Path(__file__).parents[3],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
